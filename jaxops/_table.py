@@ -1,0 +1,50 @@
+"""A table that prints as text in a terminal and as HTML in a notebook."""
+
+import dataclasses
+import html
+import io
+from collections.abc import Sequence
+
+_COLUMNS = 100
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Table:
+    """Rows of text under `headers`, followed by `notes`."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        import rich.box  # Late, to keep `import jaxops` quick.
+        import rich.console
+        import rich.table
+
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for header in self.headers:
+            table.add_column(header, overflow="fold")
+        for row in self.rows:
+            table.add_row(*row)
+        text = io.StringIO()
+        console = rich.console.Console(
+            file=text,
+            width=_COLUMNS,
+            color_system=None,
+            force_jupyter=False,
+            markup=False,
+            emoji=False,
+        )
+        console.print(*([table] if self.rows else []), *self.notes, sep="\n")
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Sequence[str]) -> str:
+            style = "text-align: left; white-space: pre-wrap"
+            inner = (f'<{tag} style="{style}">{html.escape(cell)}</{tag}>' for cell in cells)
+            return f"<tr>{''.join(inner)}</tr>"
+
+        body = "".join(row("td", cells) for cells in self.rows)
+        table = f"<table><thead>{row('th', self.headers)}</thead><tbody>{body}</tbody></table>"
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        return table + notes if self.rows else notes
