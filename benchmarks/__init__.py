@@ -1,0 +1,1 @@
+"""Speed targets, as ratios within one run. See docs/benchmarks.md."""
