@@ -17,6 +17,12 @@ def is_array(leaf: object) -> bool:
     return isinstance(leaf, (np.ndarray, jax.Array))
 
 
+def is_key(array: Any) -> bool:
+    """Whether `array` holds typed PRNG keys."""
+    dtype = array.dtype
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
 def leaf_paths(tree: PyTree) -> list[str]:
     """The slash-joined path of each leaf, in the order of `jax.tree.leaves`."""
     nnx = sys.modules.get("flax.nnx")

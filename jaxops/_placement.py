@@ -70,13 +70,13 @@ def to_sharding(placement: "Placement | None", mesh: Mesh | None = None) -> Shar
     if placement is None:
         if mesh is not None:
             return NamedSharding(mesh, PartitionSpec())
-        return _on_device(jax.default_device.value)
+        return on_device(jax.default_device.value)
     if isinstance(placement, Pinned):
         return with_memory(to_sharding(placement.placement, mesh), PINNED_MEMORY)
     if isinstance(placement, PartitionSpec):
         return _on_mesh(placement, mesh)
     check_placement(placement)
-    return _on_device(placement)
+    return on_device(placement)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -87,13 +87,21 @@ def with_memory(sharding: Sharding, memory_kind: str) -> Sharding:
     return sharding.with_memory_kind(memory_kind)
 
 
+def replicated(sharding: Sharding) -> Sharding:
+    """A whole array on each of the devices of `sharding`, in the same memory."""
+    return (
+        sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
+    )
+
+
 @functools.lru_cache(maxsize=256)
-def _on_device(device: Any) -> Sharding:
+def on_device(device: Any, memory_kind: str | None = None) -> Sharding:
+    """The sharding of one device, given as itself or by name. `None` is the first."""
     if device is None:
         device = jax.local_devices()[0]
     elif isinstance(device, str):
         device = _find_device(device)
-    return jax.sharding.make_single_device_sharding(device)
+    return jax.sharding.make_single_device_sharding(device, memory_kind=memory_kind)
 
 
 def _find_device(name: str) -> Any:

@@ -1,0 +1,84 @@
+"""Cut arrays into blocks, so that threads can copy them and the link can start early."""
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from . import _workers
+
+MIB = 2**20
+SMALL = MIB // 4  # Copied sooner than a thread wakes.
+_LARGEST_TASK = 2 * MIB
+_ALIGNMENT = 64
+
+
+class Blocks(NamedTuple):
+    """Blocks of one shape that cover an array, each contiguous in row-major order."""
+
+    shape: tuple[int, ...]
+    starts: tuple[tuple[int, ...], ...]
+
+    def of(self, array: np.ndarray) -> list[np.ndarray]:
+        """The view of each block of `array`."""
+        return [
+            array[
+                (*(slice(at, at + size) for at, size in zip(start, self.shape, strict=True)), ...)
+            ]
+            for start in self.starts
+        ]
+
+
+@functools.lru_cache(maxsize=256)
+def cut(shape: tuple[int, ...], most: int) -> Blocks:
+    """Blocks of at most `most` elements. To keep its shape, the last overlaps the one before."""
+    if math.prod(shape) <= most:
+        return Blocks(shape, ((0,) * len(shape),))
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    outer, length, inner = shape[:axis], shape[axis], shape[axis + 1 :]
+    count = math.ceil(length / (most // math.prod(inner)))
+    rows = math.ceil(length / count)
+    firsts = [min(row, length - rows) for row in range(0, length, rows)]
+    starts = itertools.product(*map(range, outer), firsts, *[[0]] * len(inner))
+    return Blocks((1,) * axis + (rows, *inner), tuple(starts))
+
+
+def copy_tasks(target: np.ndarray, source: np.ndarray) -> list[_workers.Task]:
+    """Tasks that together copy `source` to `target`, casting if their dtypes differ."""
+    task_bytes = min(max(target.nbytes // _workers.THREADS, 2 * SMALL), _LARGEST_TASK)
+    most = task_bytes // target.itemsize
+    if source.flags.c_contiguous and target.flags.c_contiguous:  # The usual case, cut cheaply.
+        source, target = source.reshape(-1), target.reshape(-1)
+        pairs: Any = (
+            (target[i : i + most], source[i : i + most]) for i in range(0, source.size, most)
+        )
+    else:
+        blocks = cut(source.shape, most)
+        pairs = zip(blocks.of(target), blocks.of(source), strict=True)
+    return [functools.partial(copy_block, *pair) for pair in pairs]
+
+
+def copy_block(target: np.ndarray, source: np.ndarray) -> None:
+    """`target[...] = source`, without the GIL."""
+    if source.dtype.isbuiltin == 2 and source.dtype == target.dtype:
+        # NumPy holds the GIL over dtypes that are not its own, such as bfloat16.
+        source, target = source.view(f"u{source.itemsize}"), target.view(f"u{source.itemsize}")
+    target[...] = source
+
+
+def aligned_empty(nbytes: int) -> np.ndarray:
+    """Fresh bytes that JAX's CPU back end can adopt without a further copy."""
+    if nbytes < SMALL:
+        return np.empty(nbytes, np.uint8)
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + nbytes]
+
+
+@functools.cache
+def fills_its_bytes(dtype: np.dtype) -> bool:
+    """False for dtypes such as int4, which a device packs more tightly than NumPy does."""
+    return jax.dtypes.itemsize_bits(dtype) == 8 * dtype.itemsize

@@ -1,0 +1,106 @@
+"""The CUDA driver calls that JAX has no public form of. All raw pointers live here."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+_PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE: page-locked for every GPU.
+_THREAD_STREAM = 2  # CU_STREAM_PER_THREAD: waits for no other stream.
+
+
+@functools.cache
+def drives(device: Any) -> bool:
+    """Whether `device` is an NVIDIA GPU."""
+    return device.platform == "gpu" and "cuda" in device.client.platform_version
+
+
+@functools.cache
+def _driver() -> tuple[ctypes.CDLL, int]:
+    """The driver, and the process in which it works: it does not survive a fork."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    driver.cuMemHostRegister_v2.argtypes = pointer, size, ctypes.c_uint
+    driver.cuMemHostUnregister.argtypes = (pointer,)
+    driver.cuMemcpyDtoHAsync_v2.argtypes = pointer, pointer, size, pointer
+    driver.cuStreamSynchronize.argtypes = (pointer,)
+    return driver, os.getpid()
+
+
+def _check(status: int) -> None:
+    if status:
+        name = ctypes.c_char_p()
+        _driver()[0].cuGetErrorName(status, ctypes.byref(name))
+        raise OSError(f"the CUDA driver reports {(name.value or b'error').decode()} ({status})")
+
+
+@functools.cache
+def _primary_context(ordinal: int) -> ctypes.c_void_p:
+    context = ctypes.c_void_p()
+    _check(_driver()[0].cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal))
+    return context
+
+
+@contextlib.contextmanager
+def _driver_for(device: Any) -> Iterator[Any]:
+    """The driver, with XLA's context for `device` current in this thread."""
+    driver, process = _driver()
+    if process != os.getpid():
+        raise OSError("CUDA cannot be used in a forked process")
+    _check(driver.cuCtxPushCurrent_v2(_primary_context(device.local_hardware_id)))
+    try:
+        yield driver
+    finally:
+        driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+class HostMemory(mmap.mmap):
+    """Mapped memory that, once `lock`ed, stays page-locked until its last view is gone."""
+
+    _unlock: Callable[[], None] | None = None
+
+    def lock(self, device: Any) -> None:
+        """Page-lock it for all GPUs, through `device`. Raises `OSError` if the driver refuses."""
+        address = np.frombuffer(self, np.uint8).ctypes.data
+        with _driver_for(device) as driver:
+            _check(driver.cuMemHostRegister_v2(address, len(self), _PORTABLE))
+
+        def unlock() -> None:
+            with _driver_for(device) as driver:
+                driver.cuMemHostUnregister(address)
+
+        self._unlock = unlock
+
+    def __del__(self) -> None:
+        try:
+            if self._unlock:
+                self._unlock()
+        except Exception:  # After a fork, or at exit: the lock goes with the process.
+            pass
+
+
+def read(device: Any, spans: Iterable[tuple[jax.Array, int, int]], into: np.ndarray) -> None:
+    """Copy each `(array, offset, nbytes)` of `spans`, one after another, to the bytes `into`.
+
+    The arrays must be ready, lie on `device` alone, and have the row-major layout.
+    """
+    address = into.ctypes.data
+    end = address + into.nbytes
+    with _driver_for(device) as driver:
+        enqueue = driver.cuMemcpyDtoHAsync_v2
+        try:
+            for array, offset, nbytes in spans:
+                if address + nbytes > end:
+                    raise BufferError("A download does not fit its staging buffer.")
+                _check(
+                    enqueue(address, array.unsafe_buffer_pointer() + offset, nbytes, _THREAD_STREAM)
+                )
+                address += nbytes
+        finally:  # Also after Ctrl-C: the caller is about to give `into` away.
+            _check(driver.cuStreamSynchronize(_THREAD_STREAM))

@@ -1,0 +1,129 @@
+"""The compiled programs that finish an upload on the device, and when they are worth compiling."""
+
+import collections
+import functools
+import math
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from ._blocks import cut
+from ._placement import replicated
+
+_CAPACITY = 128
+OPTIONS: dict = {}
+
+
+class Unpack(NamedTuple):
+    """Cuts one flat buffer into arrays of `shapes`."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: np.dtype
+    sharding: Sharding
+
+    def compile(self) -> Callable[[np.ndarray], list[jax.Array]]:
+        sizes = [math.prod(shape) for shape in self.shapes]
+
+        def jaxops_unpack(flat: jax.Array) -> list[jax.Array]:
+            return list(map(jax.lax.reshape, jax.lax.split(flat, sizes), self.shapes))
+
+        flat = _input((sum(sizes),), self.dtype, self.sharding)
+        return jax.jit(jaxops_unpack, out_shardings=self.sharding).lower(flat).compile(OPTIONS)
+
+
+class Join(NamedTuple):
+    """`start()` makes an array, and each `write(*previous, piece)` fills its next block in place."""
+
+    shape: tuple[int, ...]
+    piece_size: int
+    dtype: np.dtype
+    sharding: Sharding
+
+    def compile(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        blocks = cut(self.shape, self.piece_size)
+
+        def jaxops_start() -> tuple[jax.Array, jax.Array]:
+            return jnp.zeros(self.shape, self.dtype), jnp.int32(0)
+
+        # The piece's number stays on the device: a scalar argument would be one more upload.
+        def jaxops_write(array: jax.Array, number: jax.Array, piece: jax.Array) -> Any:
+            start = jnp.asarray(np.array(blocks.starts, np.int64))[number]
+            piece = piece.reshape(blocks.shape)
+            return jax.lax.dynamic_update_slice(array, piece, tuple(start)), number + 1
+
+        jit = functools.partial(jax.jit, out_shardings=(self.sharding, replicated(self.sharding)))
+        write = jit(jaxops_write, donate_argnums=(0, 1)).lower(
+            jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding),
+            _input((), np.int32, self.sharding),
+            _input((math.prod(blocks.shape),), self.dtype, self.sharding),
+        )
+        return jit(jaxops_start).lower().compile(), write.compile()
+
+
+def _input(shape: tuple[int, ...], dtype: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=replicated(sharding))
+
+
+Program = Unpack | Join
+
+
+class _Recent(collections.OrderedDict[Hashable, Any]):
+    """Forgets the entries that were stored longest ago."""
+
+    def store(self, key: Hashable, value: Any) -> None:
+        self.pop(key, None)
+        self[key] = value
+        while len(self) > _CAPACITY:
+            self.popitem(last=False)
+
+
+class Programs:
+    """A bounded cache. A program that a second upload misses is compiled in the background."""
+
+    def __init__(self) -> None:
+        self._compiled = _Recent()
+        self._missed = _Recent()
+        self._lock = threading.Lock()
+        self._compiler: threading.Thread | None = None
+
+    def get(self, program: Program) -> Any:
+        """The compiled `program`, or `None`."""
+        with self._lock:
+            if (compiled := self._compiled.get(program)) is not None:
+                self._compiled.move_to_end(program)
+            return compiled
+
+    def compile(self, program: Program) -> Any:
+        # With 64 bits, dtypes stay as they are and offsets reach past 2**31 elements.
+        with jax.enable_x64(True), jax.set_mesh(None):
+            compiled = program.compile()
+        with self._lock:
+            self._compiled.store(program, compiled)
+        return compiled
+
+    def missed(self, programs: set[Program]) -> None:
+        """Note the programs that one upload had to do without."""
+        with self._lock:
+            again = [program for program in programs if program in self._missed]
+            for program in programs:
+                self._missed.store(program, None)
+            busy = self._compiler is not None and self._compiler.is_alive()
+            if again and not busy and threading.main_thread().is_alive():
+                # Not a daemon: one that the interpreter's exit stops inside XLA aborts the process.
+                self._compiler = threading.Thread(
+                    target=self._compile_all, args=(again,), name="jaxops-compile", daemon=False
+                )
+                self._compiler.start()
+
+    def _compile_all(self, programs: list[Program]) -> None:
+        for program in programs[:_CAPACITY]:
+            if threading.main_thread().is_alive() and self.get(program) is None:
+                self.compile(program)
+
+
+PROGRAMS = Programs()

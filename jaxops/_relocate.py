@@ -1,0 +1,121 @@
+"""JAX arrays to other shardings, around the places where `jax.device_put` aliases or detours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, Sharding
+
+from ._download import download
+from ._leaves import is_key
+from ._placement import DEVICE_MEMORY, replicated, with_memory
+from ._upload import upload
+
+
+def relocate(
+    arrays: Sequence[jax.Array], targets: Sequence[Sharding], independent: bool
+) -> list[jax.Array]:
+    """`arrays` at `targets`. If `independent`, no result shares memory with its source."""
+    results: dict[int, jax.Array] = {}
+    routes: dict[Any, list[int]] = {}
+    for index, (array, target) in enumerate(zip(arrays, targets, strict=True)):
+        routes.setdefault(_route(array, target), []).append(index)
+    for route, indices in routes.items():
+        moved = route([arrays[i] for i in indices], [targets[i] for i in indices], independent)
+        results.update(zip(indices, moved, strict=True))
+    return [results[index] for index in range(len(arrays))]
+
+
+def _route(array: jax.Array, target: Sharding) -> Any:
+    source = array.sharding
+    if is_key(array):
+        return _as_key_data
+    if array.is_fully_addressable and with_memory(source, DEVICE_MEMORY).is_equivalent_to(
+        with_memory(target, DEVICE_MEMORY), array.ndim
+    ):
+        return _shard_for_shard
+    if _platform(source) != _platform(target) and not array.weak_type:
+        return _between_platforms
+    return _reshard
+
+
+def _platform(sharding: Sharding) -> str:
+    device: Any = next(iter(sharding.device_set))
+    return device.platform
+
+
+def _as_key_data(keys: list[Any], targets: list[Sharding], independent: bool) -> list[Any]:
+    moved = relocate([jax.random.key_data(key) for key in keys], targets, independent)
+    return [
+        jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
+        for data, key in zip(moved, keys, strict=True)
+    ]
+
+
+def _shard_for_shard(arrays: list[Any], targets: list[Sharding], independent: bool) -> list[Any]:
+    return jax.device_put(arrays, targets, may_alias=not independent)
+
+
+def _between_platforms(arrays: list[Any], targets: list[Sharding], _: bool) -> list[Any]:
+    """One end is the host, so these are downloads and uploads."""
+    from_gpu = iter(download([array for array in arrays if _platform(array.sharding) != "cpu"]))
+    on_host = [
+        np.asarray(array) if _platform(array.sharding) == "cpu" else next(from_gpu)
+        for array in arrays
+    ]
+    return upload(on_host, targets)
+
+
+def _reshard(arrays: list[Any], targets: list[Sharding], independent: bool) -> list[Any]:
+    results = []
+    for array, target in zip(arrays, targets, strict=True):
+        # JAX cannot change the layout and the memory in one call.
+        source, middle = array.sharding, with_memory(target, DEVICE_MEMORY)
+        result = jax.device_put(array, with_memory(source, DEVICE_MEMORY))
+        result = jax.device_put(jax.device_put(_within_reach(result, middle), middle), target)
+        # Here `may_alias=False` is ignored, and shards that stay on their device are shared.
+        if independent and source.device_set & target.device_set:
+            result = _duplicate(result)
+        results.append(result)
+    return results
+
+
+def _within_reach(array: jax.Array, target: Sharding) -> jax.Array:
+    """`array` in a form that `device_put` takes to `target` without going through the host."""
+    source = array.sharding
+    if not array.is_fully_addressable:
+        if source.device_set == target.device_set:
+            return array
+        array = array.addressable_data(0)  # It is replicated, or it would have been refused.
+    elif source.num_devices > 1 and source.shard_shape(array.shape) != target.shard_shape(
+        array.shape
+    ):
+        if _devices_in_order(source) == _devices_in_order(target):
+            return _compiled_reshard(array, target)
+        array = _compiled_reshard(array, replicated(source)).addressable_data(0)
+    if not target.is_fully_addressable:
+        return jax.make_array_from_callback(array.shape, target, array.__getitem__, array.dtype)
+    return array
+
+
+def _devices_in_order(sharding: Sharding) -> list[Any] | None:
+    return list(sharding.mesh.devices.flat) if isinstance(sharding, NamedSharding) else None
+
+
+def jaxops_reshard(array: jax.Array) -> jax.Array:
+    return array
+
+
+def _compiled_reshard(array: jax.Array, sharding: Sharding) -> jax.Array:
+    with jax.set_mesh(None):  # The caller's mesh may have other devices.
+        return jax.jit(jaxops_reshard, out_shardings=sharding)(array)
+
+
+def _duplicate(array: jax.Array) -> jax.Array:
+    if array.is_fully_addressable:
+        return jax.device_put(array, array.sharding, may_alias=False)
+    shards = [_duplicate(shard.data) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(
+        array.shape, array.sharding, shards, dtype=array.dtype
+    )
