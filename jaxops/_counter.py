@@ -77,7 +77,8 @@ class IterationCounter:
         if count == 0:
             raise OverflowError("The counter has passed 2**63 - 1, the last iteration.")
         block = host_words(np.arange(_BLOCK, dtype=np.int64) + self._value)
-        with jax.set_mesh(None):  # An ambient mesh would commit the block, and may not outlast it.
+        # An ambient mesh would commit the block. A guard is for transfers that nobody meant.
+        with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
             return list(reversed(_splitter(self._sharding)(block)[:count]))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,16 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from ._leaves import PyTree
 from ._placement import to_sharding
-from ._weight_scale_aux import check_aux, fields, map_aux
 from ._weight_scale_int64 import Iteration, as_integer, successor, to_words
 from ._weight_scale_leaves import (
-    is_weight,
     multiply_where,
-    select,
     too_coarse_leaves,
     update_where,
     warn_too_coarse,
 )
+from ._weight_scale_mask import Mask, check_aux, chosen, fields, map_aux, read_mask
 from ._weight_scale_rule import Rule, Scale, make_rule
 
 
@@ -88,7 +86,7 @@ def weight_scale(
     ) -> tuple[PyTree, WeightScaleState]:
         _require(params)
         fires, factor, state = _advance(rule, state, iteration)
-        return _scale_updates(fires, factor, select(mask, params), updates, params), state
+        return _scale_updates(fires, factor, read_mask(mask, params), updates, params), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -144,11 +142,14 @@ def with_weight_scale(
         inner_state, own_state = state
         fires, factor, own_state = _advance(rule, own_state, extra_args.get("iteration"))
         updates, inner_state = inner.update(updates, inner_state, params, **extra_args)
-        selected = select(mask, params)
+        selected = read_mask(mask, params)
         if names and jax.tree.leaves(params):
-            check_aux(names, inner_state, selected)  # A restored state may have skipped `init`.
+            check_aux(names, inner_state)  # A restored state may have skipped `init`.
             inner_state = map_aux(
-                lambda leaf: multiply_where(fires, leaf, factor), names, inner_state, selected
+                lambda leaf: multiply_where(fires, jnp.asarray(leaf), factor),
+                names,
+                inner_state,
+                selected,
             )
         return _scale_updates(fires, factor, selected, updates, params), (inner_state, own_state)
 
@@ -168,12 +169,12 @@ def _check_weights(
 ) -> None:
     if not jax.tree.leaves(params):  # An empty partition, or `optax.tree.map_params` probing.
         return
-    selected = select(mask, params)
-    check_aux(aux, inner_state, selected)
-    coarse = too_coarse_leaves(params, selected, rule.scale)
+    selected = read_mask(mask, params)
+    check_aux(aux, inner_state)
+    coarse = too_coarse_leaves(chosen(selected, params), rule.scale)
     for name, value in fields(inner_state):
         if name in aux:
-            coarse += too_coarse_leaves({name: value}, {name: selected}, rule.scale)
+            coarse += too_coarse_leaves({name: chosen(selected, value, name)}, rule.scale)
     if coarse:
         warn_too_coarse(rule.scale, coarse, stacklevel=3)
 
@@ -206,12 +207,11 @@ def _advance(rule: Rule, state: WeightScaleState, given: Any) -> tuple[Any, Any,
 
 
 def _scale_updates(
-    fires: Any, factor: Any, selected: PyTree, updates: PyTree, params: PyTree
+    fires: Any, factor: Any, selected: Mask, updates: PyTree, params: PyTree
 ) -> PyTree:
-    def scale(update: Any, flag: bool, weight: Any) -> Any:
-        if update is None or not flag or not (is_weight(weight) or isinstance(weight, float)):
+    def scale(update: Any, weight: Any) -> Any:
+        if update is None or weight is None:
             return update
         return update_where(fires, jnp.asarray(weight), jnp.asarray(update), factor)
 
-    flags = jax.tree.broadcast(selected, params)
-    return jax.tree.map(scale, updates, flags, params, is_leaf=lambda node: node is None)
+    return jax.tree.map(scale, updates, chosen(selected, params), is_leaf=lambda x: x is None)

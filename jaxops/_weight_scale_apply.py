@@ -62,7 +62,7 @@ def apply_weight_scale(
     unique = {id(leaf): leaf for leaf in leaves if is_weight(leaf)}
     refuse(weights, _problems(leaves))
     if any(is_too_coarse(dtype, rule.scale) for dtype in {x.dtype for x in unique.values()}):
-        _warn_once(rule.scale, tuple(too_coarse_leaves(weights, True, rule.scale)))
+        _warn_once(rule.scale, tuple(too_coarse_leaves(weights, rule.scale)))
 
     fires = rule.fires(iteration)
     arrays = [x if isinstance(x, jax.Array) else _snapshot(x) for x in unique.values()]

@@ -1,14 +1,14 @@
-"""Which leaves WeightScale touches, and the arithmetic on each."""
+"""The arithmetic of WeightScale on one leaf, and the warning when a dtype is too coarse for it."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._leaves import Problem, PyTree, is_array, leaf_paths, refuse, signature
+from ._leaves import PyTree, is_array, leaf_paths, signature
 
 _LEAVES_SHOWN = 8
 
@@ -31,7 +31,20 @@ def multiply(weight: jax.Array, factor: Any) -> jax.Array:
 
 def multiply_where(fires: Any, weight: jax.Array, factor: Any) -> jax.Array:
     """Selects, as multiplying by 1 would flush subnormals and `cond` would stop fusion."""
-    return jnp.where(fires, multiply(weight, factor), weight)
+    where = _where_by_bits if jnp.finfo(weight.dtype).bits in (8, 16) else jnp.where
+    return where(fires, multiply(weight, factor), weight)
+
+
+@jax.custom_jvp
+def _where_by_bits(fires: Any, new: jax.Array, old: jax.Array) -> jax.Array:
+    """XLA may widen a narrow float to select it, which rewrites the payload of a NaN."""
+    new_bits, old_bits = (x.view(f"uint{8 * x.dtype.itemsize}") for x in (new, old))
+    return jnp.where(fires, new_bits, old_bits).view(old.dtype)
+
+
+@_where_by_bits.defjvp
+def _where_by_bits_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _where_by_bits(*primals), jnp.where(primals[0], tangents[1], tangents[2])
 
 
 def update_where(fires: Any, weight: jax.Array, update: jax.Array, factor: Any) -> jax.Array:
@@ -41,43 +54,6 @@ def update_where(fires: Any, weight: jax.Array, update: jax.Array, factor: Any) 
     change = multiply(old + update.astype(working), factor) - old
     # A wider dtype would round less, but `apply_if_finite` needs updates to keep theirs.
     return jnp.where(fires, change.astype(update.dtype), update)
-
-
-def select(mask: Any, params: PyTree) -> PyTree:
-    """A prefix of `params` that holds `bool`s, from a tree, a prefix or a function, as in optax."""
-    if mask is None:
-        return True
-    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):  # Not a module of bools.
-        mask = mask(params)
-    problem = Problem(
-        "of mask cannot be read as True or False",
-        "Give one Python bool for each leaf or subtree. Under inject_hyperparams, name mask in "
-        "static_args.",
-    )
-    flags = jax.tree.leaves(mask)
-    refuse(mask, {index: problem for index, flag in enumerate(flags) if not _is_flag(flag)})
-    try:
-        return jax.tree.broadcast(jax.tree.map(bool, mask), params)
-    except ValueError as error:
-        raise ValueError(
-            "mask must have the structure of params, or of a prefix of it. It has "
-            f"{leaf_paths(mask)}, and params has {leaf_paths(params)}."
-        ) from error
-
-
-def _is_flag(flag: Any) -> bool:
-    if is_array(flag):
-        return not isinstance(flag, jax.core.Tracer) and flag.shape == ()
-    return isinstance(flag, int)
-
-
-def map_selected(function: Callable[[Any], Any], selected: PyTree, tree: PyTree) -> PyTree:
-    """Apply `function` to the weights of `tree` that lie under a `True` of `selected`."""
-
-    def visit(flag: bool, subtree: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: function(x) if flag and is_weight(x) else x, subtree)
-
-    return jax.tree.map(visit, selected, tree)
 
 
 def is_too_coarse(dtype: Any, scale: Any) -> bool:
@@ -102,11 +78,10 @@ def warn_too_coarse(scale: float, leaves: Iterable[tuple[str, str]], stacklevel:
     warnings.warn("\n".join(lines), stacklevel=stacklevel + 1)
 
 
-def too_coarse_leaves(tree: PyTree, selected: PyTree, scale: Any) -> list[tuple[str, str]]:
-    """The path and type of each selected weight that `scale` cannot change."""
-    flags = jax.tree.leaves(jax.tree.broadcast(selected, tree))
+def too_coarse_leaves(tree: PyTree, scale: Any) -> list[tuple[str, str]]:
+    """The path and type of each weight that `scale` cannot change."""
     return [
         (path, signature(leaf))
-        for path, leaf, flag in zip(leaf_paths(tree), jax.tree.leaves(tree), flags, strict=True)
-        if flag and is_weight(leaf) and is_too_coarse(leaf.dtype, scale)
+        for path, leaf in zip(leaf_paths(tree), jax.tree.leaves(tree), strict=True)
+        if is_weight(leaf) and is_too_coarse(leaf.dtype, scale)
     ]
