@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -25,11 +26,13 @@ class Blocks(NamedTuple):
     def of(self, array: np.ndarray) -> list[np.ndarray]:
         """The view of each block of `array`."""
         return [
-            array[
-                (*(slice(at, at + size) for at, size in zip(start, self.shape, strict=True)), ...)
-            ]
-            for start in self.starts
+            view(array, map(slice, at, map(operator.add, at, self.shape))) for at in self.starts
         ]
+
+
+def view(array: np.ndarray, slices: Any) -> np.ndarray:
+    """`array[slices]`, as an array even where it has no axes."""
+    return array[(*slices, ...)]
 
 
 @functools.lru_cache(maxsize=256)

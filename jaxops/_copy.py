@@ -137,7 +137,7 @@ def to_numpy(tree: PyTree) -> PyTree:
     refuse(tree, problems)
     for index, result in zip(indices, download([leaves[i] for i in indices]), strict=True):
         leaves[index] = result
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _each(destination: Callable[[Any], Destination]) -> Planner:
@@ -151,6 +151,7 @@ def _towards(to: Target, tree: PyTree) -> Planner:
 def _plan_like(
     tree: PyTree, like: PyTree, arrays: list[Any]
 ) -> tuple[list[Destination], dict[int, Problem]]:
+    structure: Any
     models, structure = jax.tree.flatten(like)
     if jax.tree_util.treedef_is_leaf(structure) and models:
         models *= len(arrays)

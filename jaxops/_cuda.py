@@ -5,6 +5,7 @@ import ctypes
 import functools
 import mmap
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -85,22 +86,28 @@ class HostMemory(mmap.mmap):
             pass
 
 
-def read(device: Any, spans: Iterable[tuple[jax.Array, int, int]], into: np.ndarray) -> None:
-    """Copy each `(array, offset, nbytes)` of `spans`, one after another, to the bytes `into`.
+class Located:
+    """Where a ready array that lies on one GPU, in row-major order, has its bytes."""
 
-    The arrays must be ready, lie on `device` alone, and have the row-major layout.
-    """
+    __slots__ = "_address", "_array"
+    _lock = threading.Lock()  # Two threads that ask JAX for one address corrupt the array.
+
+    def __init__(self, array: jax.Array) -> None:
+        with self._lock:
+            self._array, self._address = array, array.unsafe_buffer_pointer()
+
+
+def read(device: Any, spans: Iterable[tuple[Located, int, np.ndarray]], into: np.ndarray) -> None:
+    """For each `(source, offset, like)`, append `like.nbytes` of `source` to the bytes `into`."""
     address = into.ctypes.data
     end = address + into.nbytes
     with _driver_for(device) as driver:
         enqueue = driver.cuMemcpyDtoHAsync_v2
         try:
-            for array, offset, nbytes in spans:
-                if address + nbytes > end:
+            for source, offset, like in spans:
+                if address + (nbytes := like.nbytes) > end:
                     raise BufferError("A download does not fit its staging buffer.")
-                _check(
-                    enqueue(address, array.unsafe_buffer_pointer() + offset, nbytes, _THREAD_STREAM)
-                )
+                _check(enqueue(address, source._address + offset, nbytes, _THREAD_STREAM))
                 address += nbytes
         finally:  # Also after Ctrl-C: the caller is about to give `into` away.
             _check(driver.cuStreamSynchronize(_THREAD_STREAM))

@@ -14,32 +14,34 @@ import numpy as np
 from jax.sharding import Sharding
 
 from . import _cuda, _workers
-from ._blocks import MIB, SMALL, aligned_empty, copy_block, copy_tasks, cut, fills_its_bytes
+from ._blocks import MIB, SMALL, aligned_empty, copy_block, copy_tasks, cut, fills_its_bytes, view
 from ._placement import DEVICE_MEMORY
-from ._pool import POOL, WORTH_PINNING, ending_leases_on_error
+from ._pool import POOL, WORTH_PINNING
 
 _TASK_BYTES = 4 * MIB
 _LEAST_TASK_BYTES = 2 * MIB  # One huge page of the result.
 
-_Span = tuple[jax.Array, int, np.ndarray]  # A shard, a byte offset into it, and where that goes.
+_Span = tuple[
+    _cuda.Located, int, np.ndarray
+]  # A shard, a byte offset into it, and where that goes.
 
 
 def download(arrays: Sequence[Any]) -> list[np.ndarray]:
     """Writable copies of `arrays`, all of whose data must be on this host. Waits for them."""
     jax.block_until_ready(arrays)
     results = [_empty_like(array) for array in arrays]
-    direct: dict[Any, list[tuple[jax.Array, np.ndarray]]] = collections.defaultdict(list)
+    direct: dict[Any, list[tuple[_cuda.Located, np.ndarray]]] = collections.defaultdict(list)
     indirect = []
     for array, result in zip(arrays, results, strict=True):
         for shard, target in _shards(array, result):
             if device := _readable_on(shard):
-                direct[device].append((shard, target))
+                direct[device].append((_cuda.Located(shard), target))
             else:
                 indirect.append((shard, target))
     tasks = _host_tasks(indirect) if indirect else []
     for device, shards in direct.items():
         tasks += [functools.partial(_read, device, spans) for spans in _batches(shards)]
-    with ending_leases_on_error():
+    with POOL:
         _workers.Job(tasks).finish()
     return results
 
@@ -57,7 +59,7 @@ def _shards(array: Any, result: np.ndarray) -> Sequence[tuple[Any, np.ndarray]]:
     if not isinstance(array, jax.Array) or array.sharding.num_devices == 1:
         return ((array, result),)
     distinct = {str(shard.index): shard for shard in array.addressable_shards}
-    return [(shard.data, result[(*shard.index, ...)]) for shard in distinct.values()]
+    return [(shard.data, view(result, shard.index)) for shard in distinct.values()]
 
 
 def _readable_on(shard: Any) -> Any:
@@ -66,7 +68,7 @@ def _readable_on(shard: Any) -> Any:
         return None
     device = _gpu_of(shard.sharding)
     if device and shard.ndim > 1:
-        layout: Any = shard.format.layout
+        layout = shard.format.layout  # type: ignore[attr-defined]
         if layout.tiling or layout.major_to_minor != tuple(range(shard.ndim)):
             return None
     return device
@@ -90,7 +92,7 @@ def _host_tasks(shards: list[tuple[Any, np.ndarray]]) -> list[_workers.Task]:
     return tasks
 
 
-def _batches(shards: list[tuple[jax.Array, np.ndarray]]) -> Iterator[list[_Span]]:
+def _batches(shards: list[tuple[_cuda.Located, np.ndarray]]) -> Iterator[list[_Span]]:
     """Spans that cover `shards`, in batches of one staging buffer each."""
     total = sum(target.nbytes for _, target in shards)
     share = min(max(total // _workers.THREADS, _LEAST_TASK_BYTES), _TASK_BYTES)
@@ -117,7 +119,7 @@ def _batches(shards: list[tuple[jax.Array, np.ndarray]]) -> Iterator[list[_Span]
 
 def _read(device: Any, spans: list[_Span]) -> None:
     staging = POOL.lease(sum(target.nbytes for _, _, target in spans), device)
-    _cuda.read(device, [(shard, offset, target.nbytes) for shard, offset, target in spans], staging)
+    _cuda.read(device, spans, staging)
     start = 0
     for _, _, target in spans:
         copy_block(target, np.ndarray(target.shape, target.dtype, staging, start))

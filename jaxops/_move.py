@@ -64,7 +64,7 @@ def move(tree: PyTree, plan: Planner, independent: bool = True, overlap: bool = 
             send_concrete()
         for index in traced:
             leaves[index] = copy_under(arrays[index], destinations[index])
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _as_array(leaf: Any) -> Any:

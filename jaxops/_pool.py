@@ -6,15 +6,14 @@ becomes of the result, and there is no release for an exception to skip.
 """
 
 import contextlib
+import functools
 import gc
 import mmap
 import os
 import threading
 import time
-import traceback
 import warnings
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ class _Slab:
         # Threads fault pages in several times faster than the driver would.
         pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
         parts = np.array_split(pages, max(nbytes // (4 * MIB), 1))
-        _workers.Job([lambda part=part: part.fill(0) for part in parts]).finish()  # type: ignore[misc]
+        _workers.Job([functools.partial(part.fill, 0) for part in parts]).finish()
         memory.lock(device)
         self.nbytes = nbytes
         self._memory = memoryview(memory)
@@ -111,6 +110,15 @@ class Pool:
                 self._slabs.pop()
             self._refused = False
 
+    def __enter__(self) -> None:
+        """Encloses the use of leases."""
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # A notebook keeps the last traceback, and so its leases. Nobody must wait for those.
+        if error_type is not None:
+            with self._lock:
+                self._slabs = [slab for slab in self._slabs if slab.idle()]
+
     def warn_once(self, error: OSError) -> None:
         if not self._warned:
             self._warned = True
@@ -152,16 +160,6 @@ class Pool:
 def _end_finished_leases() -> None:
     # XLA's threads cannot drop Python references. They queue them for the next collection.
     gc.collect(0)
-
-
-@contextlib.contextmanager
-def ending_leases_on_error() -> Iterator[None]:
-    """A notebook keeps the last traceback. Do not let its frames keep leases for ever."""
-    try:
-        yield
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)
-        raise
 
 
 POOL = Pool()

@@ -37,7 +37,7 @@ class Unpack(NamedTuple):
 
 
 class Join(NamedTuple):
-    """`start()` makes an array, and each `write(*previous, piece)` fills its next block in place."""
+    """`start()` makes an array, and each `write(*previous, piece)` fills its next block."""
 
     shape: tuple[int, ...]
     piece_size: int

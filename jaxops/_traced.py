@@ -80,12 +80,12 @@ def _constrain_sharding(array: Any, sharding: Sharding) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _change_memory(array: Any, space: Space) -> jax.Array:
+def _change_memory(array: Any, space: jax.memory.Space) -> jax.Array:
     return jax.device_put(array, space)
 
 
 @_change_memory.defjvp
-def _change_memory_jvp(space: Space, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _change_memory_jvp(space: jax.memory.Space, primals: Any, tangents: Any) -> tuple[Any, Any]:
     # Without `src`, the cotangent would stay in the wrong memory.
     source = Space.Device if space == Space.Host else Space.Host
     return _change_memory(primals[0], space), jax.device_put(tangents[0], space, src=source)

@@ -16,10 +16,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from . import _cuda, _workers
-from ._blocks import MIB, SMALL, copy_tasks, cut, fills_its_bytes
+from ._blocks import MIB, SMALL, copy_tasks, cut, fills_its_bytes, view
 from ._pinned import from_pinned_empty
 from ._placement import DEVICE_MEMORY, on_device
-from ._pool import POOL, WORTH_PINNING, ending_leases_on_error
+from ._pool import POOL, WORTH_PINNING
 from ._programs import PROGRAMS, Join, Program, Unpack
 
 _TRANSFER_BYTES = 32 * MIB
@@ -52,9 +52,9 @@ def upload(
             continue
         shards = sharding.addressable_devices_indices_map(array.shape)
         split[index] = len(shards)
-        parts += [array[(*shard, ...)] for shard in shards.values()]  # type: ignore[misc]
+        parts += [view(array, shard) for shard in shards.values()]
         places += [on_device(device, sharding.memory_kind) for device in shards]
-    with ending_leases_on_error():
+    with POOL:
         results = _Upload(parts, overlap).run(places)
     if not split:
         return results

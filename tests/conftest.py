@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh
 
+pytest_plugins = ["link"]
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=50
 )
