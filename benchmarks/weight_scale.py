@@ -121,7 +121,8 @@ def in_place(quick: bool) -> Results:
         return loop(step, jax.random.normal(jax.random.key(0), (size,)), calls=64)
 
     counter = jaxops.IterationCounter()
-    sources = {"Python int": lambda: 7, "counter": counter.__next__}
+    resident = jnp.array(7)
+    sources = {"Python int": lambda: 7, "counter": counter.__next__, "JAX array": lambda: resident}
     trials = {
         f"{'firing' if fires else 'idle'}, {name}": trial(fires, source)
         for fires in (False, True)

@@ -69,8 +69,9 @@ class IterationCounter:
             )
         if not self._uploaded:
             self._uploaded = self._upload()
+        iteration = Iteration(self._uploaded.pop(), known=self._value)
         self._value += 1
-        return Iteration(self._uploaded.pop())
+        return iteration
 
     def _upload(self) -> list[jax.Array]:
         count = min(_BLOCK, INT64_MAX + 1 - self._value)

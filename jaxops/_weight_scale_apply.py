@@ -33,8 +33,9 @@ def apply_weight_scale(
 
     With `n = iteration + 1`, it fires when `n % stepsize == 0` and `n < upper_bound_iter`.
     Otherwise the weights keep their bits. Integer leaves, and leaves that are not arrays, are
-    returned as they are. The call is pure and already jitted, does not wait for its result, and
-    works under `jit`, `vmap`, `scan` and `grad`.
+    returned as they are. The call is pure and already jitted, and works under `jit`, `vmap`,
+    `scan` and `grad`. It does not wait for its result. It does wait for a setting that is a JAX
+    array, to check it, and with `donate` on a GPU for such an `iteration`, to branch on it.
 
     Args:
         weights: Any tree. Dtypes and shardings are kept.
@@ -43,10 +44,10 @@ def apply_weight_scale(
         upper_bound_iter: Where firing stops. `None` is the largest int64.
         scale: A finite number, or an optax schedule, which gets the iteration as an int32 that
             saturates.
-        donate: Work in place, so that an idle iteration makes no pass over memory and, if it is a
-            Python or NumPy integer, runs nothing. Use only the result afterwards: the arrays
-            given are either deleted or returned. Under `jit` it asks for a branch, and the outer
-            `jit` decides what is donated. If false, the scaled leaves are always new arrays.
+        donate: Work in place, so that an idle iteration makes no pass over memory and, unless it is
+            a JAX array, runs nothing. Use only the result afterwards: the arrays given are either
+            deleted or returned. Under `jit` it asks for a branch, and the outer `jit` decides
+            what is donated. If false, the floating leaves are always new arrays.
 
     Examples:
         >>> w = jnp.array([2.0, 4.0])
@@ -76,6 +77,8 @@ def apply_weight_scale(
     elif fires is True:
         arrays = _multiply_in_place(arrays, factor)
     else:
+        if isinstance(factor, float):
+            factor = _resident(factor.hex(), jax.enable_x64.value)
         arrays = _branch_in_place(arrays, fires, factor)
     results = dict(zip(unique, arrays, strict=True))
     return jax.tree.unflatten(structure, [results.get(id(leaf), leaf) for leaf in leaves])
@@ -112,6 +115,13 @@ def _problems(leaves: list[Any]) -> dict[int, Problem]:
                     describe_sharding(leaf.sharding),
                 )
     return problems
+
+
+@functools.lru_cache(maxsize=64)
+def _resident(factor: str, _x64: bool) -> jax.Array:
+    """A branch stalls the device until its arguments are there, so upload each factor only once."""
+    with jax.set_mesh(None):
+        return jax.device_put(float.fromhex(factor))
 
 
 @functools.cache

@@ -15,13 +15,17 @@ from ._leaves import is_array, signature
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["words"], meta_fields=[], drop_fields=["known"]
+)
 @dataclasses.dataclass(frozen=True, eq=False)
 class Iteration:
     """What `next(counter)` gives: pass it on as `iteration`."""
 
     # uint32[2]: high and low, in two's complement. One array, as each costs a call time.
     words: Any
+    # The same number, so that an eager call can decide on the host. `jit` never sees it.
+    known: int | None = None
 
 
 Integer: TypeAlias = "int | Iteration"  # An `int` is known on the host.
@@ -39,6 +43,8 @@ def host_integer(value: Any, name: str) -> int:
 def as_integer(value: Any, name: str) -> Integer:
     """`value` as an `int` if it is on the host, or else as words. Reads from no device."""
     if isinstance(value, Iteration):
+        if value.known is not None:
+            return value.known
         if jax.typeof(value.words).memory_space == jax.memory.Space.Host:
             return Iteration(jax.device_put(value.words, jax.memory.Space.Device))
         return value

@@ -16,11 +16,7 @@ def halve(weights, iteration, **options):
     return jaxops.apply_weight_scale(weights, iteration, stepsize=2, scale=0.5, **options)
 
 
-def on_device(iteration):
-    return next(jaxops.IterationCounter(iteration))
-
-
-either_source = pytest.mark.parametrize("source", [int, on_device])
+either_source = pytest.mark.parametrize("source", [int, jnp.array])
 either_form = pytest.mark.parametrize("donate", [False, True])
 either_backend = pytest.mark.parametrize(
     "backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -33,7 +29,7 @@ def test_an_idle_iteration_keeps_every_bit(backend, donate):
     every_16_bits = np.arange(2**16, dtype=np.uint16)
     weights = [every_16_bits.view(jnp.bfloat16), every_16_bits.view(np.float16)]
     weights.append((every_16_bits * np.uint32(65537)).view(np.float32))
-    result = halve([jnp.array(w) for w in weights], on_device(IDLE), donate=donate)
+    result = halve([jnp.array(w) for w in weights], jnp.array(IDLE), donate=donate)
     for new, old in zip(result, weights, strict=True):
         np.testing.assert_array_equal(np.asarray(new).view(np.uint16), old.view(np.uint16))
 
@@ -94,9 +90,11 @@ def test_donation_works_in_place(backend, iteration, source):
     assert (result == (0.5 if iteration == FIRING else 1)).all()
 
 
-@pytest.mark.parametrize("iteration", [IDLE, np.int64(IDLE), np.array([IDLE])])
-def test_an_idle_host_iteration_compiles_and_moves_nothing(iteration, compiles):
-    weights = jnp.ones((3, 5, 7))
+@pytest.mark.parametrize(
+    "source", [int, np.int64, np.array, lambda i: next(jaxops.IterationCounter(i))]
+)
+def test_an_idle_host_iteration_compiles_and_moves_nothing(source, compiles):
+    weights, iteration = jnp.ones((3, 5, 7)), source(IDLE)
     compiles.clear()
     with jax.transfer_guard("disallow_explicit"):
         result = jaxops.apply_weight_scale(
@@ -119,6 +117,15 @@ def test_an_idle_host_iteration_runs_no_kernel(tmp_path):
 
     assert gpu_events(FIRING)
     assert not gpu_events(IDLE)
+
+
+def test_a_scale_kept_on_the_device_is_not_mistaken_for_another():
+    for x64, scale in [(False, 0.9), (True, 0.9), (False, 0.0), (False, -0.0)]:
+        with jax.enable_x64(x64):
+            result = jaxops.apply_weight_scale(
+                jnp.ones(()), jnp.array(0), stepsize=1, scale=scale, donate=True
+            )
+        assert np.asarray(result).tobytes() == np.array(scale, "f8" if x64 else "f4").tobytes()
 
 
 def test_tied_weights_are_scaled_once_and_stay_tied():

@@ -60,15 +60,16 @@ def traced(cases):
     return step([(inputs(c), next(jaxops.IterationCounter(c["iter"]))) for c in cases])
 
 
-def check_case(case, result):
+def check_case(case, result, keeps_payloads=True):
     weights, expected = floats(case["input_hex"]), floats(case["output_hex"])
     assert result.shape == tuple(case["shape"])
     result = np.asarray(result).ravel()
     agrees = result.view(np.uint32) == expected.view(np.uint32)
-    if case["fired"]:  # The two freedoms of a hardware multiply. An idle call gets neither.
+    if case["fired"]:  # A multiply may flush subnormals, and each chip has its own new NaN.
+        new_nan = np.isnan(expected) & ~(np.isnan(weights) & keeps_payloads)
         with np.errstate(invalid="ignore"):
             agrees |= (is_subnormal(weights) | is_subnormal(expected)) & (result == 0)
-            agrees |= np.isnan(expected) & np.isnan(result)
+            agrees |= new_nan & np.isnan(result)
     assert agrees.all(), (case, result)
 
 
@@ -86,7 +87,7 @@ def test_operator_gives_the_recorded_bits_on_a_gpu(call):
     tags = ("special_values", "subnormal", "nan_payload", "negative_iter_or_bound")
     edges = [c for c in CASES if not is_refused(c) and (c["tag"] in tags or c["iter"] >= 2**62)]
     for case, result in zip(edges, call(edges), strict=True):
-        check_case(case, result)
+        check_case(case, result, keeps_payloads=False)
 
 
 def test_negative_stepsizes_and_infinite_scales_are_refused():

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
@@ -221,8 +220,11 @@ def test_following_a_counter(stack, make, compiles):
     check(weights, [*EXPECTED[1:], EXPECTED[-1]], compiles)
 
 
+@pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding:DeprecationWarning:orbax")
 @pytest.mark.parametrize("with_counter", [False, True])
 def test_an_orbax_checkpoint_resumes_in_mid_period(with_counter, mesh, tmp_path, compiles):
+    import orbax.checkpoint as ocp  # Under the filter: it uses a name that jax 0.12 deprecates.
+
     start = 3 * 2**40
     tx = wrapped(**RULE | {"upper_bound_iter": start + 12})
     step = compile_step(tx)

@@ -64,6 +64,7 @@ def test_every_route_agrees_with_python_integers(x64, case):
         w = jnp.ones((), jnp.float32)
         forms = [iteration, np.int64(iteration), np.array([iteration])]
         forms.append(next(jaxops.IterationCounter(iteration)))
+        forms.append(jax.device_put(forms[-1]))  # As a step gets it, with no value on the host.
         if x64 or -(2**31) <= iteration < 2**31:
             forms.append(jnp.array([iteration]))
         tx = jaxops.weight_scale(**rule)
@@ -117,7 +118,7 @@ def test_a_schedule_gets_the_iteration_as_a_saturating_int32(iteration, seen):
         calls.append((step.dtype, int(step)))
         return 0.5
 
-    for form in (iteration, next(jaxops.IterationCounter(iteration))):
+    for form in (iteration, jax.device_put(next(jaxops.IterationCounter(iteration)))):
         assert jaxops.apply_weight_scale(jnp.ones(()), form, stepsize=1, scale=schedule) == 0.5
     assert calls == [(np.int32, seen)] * 2
 
