@@ -1,0 +1,120 @@
+"""Where an executor's state belongs, on a mesh whose axes are all Auto."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ._leaves import Problem, PyTree, is_array, refuse
+from ._move import move
+from ._placement import describe_sharding, same_placement, to_sharding
+from ._policy import Policy, Target, resolve
+
+
+def auto_mesh(mesh: Mesh | None) -> Mesh:
+    """`mesh` with Auto axes, which alone allow uneven rows. By default, all devices."""
+    if mesh is None:
+        default: Any = next(iter(to_sharding(None).device_set))
+        devices = sorted(jax.devices(default.platform), key=lambda device: device.process_index)
+        return Mesh(np.array(devices), ("data",))
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}. "
+            'Make one with Mesh(devices, "data").'
+        )
+    return Mesh(mesh.devices, mesh.axis_names)
+
+
+class StatePlacer:
+    """Applies `policy` on `mesh`, whatever mesh it came with."""
+
+    def __init__(self, policy: "Target | None", mesh: Mesh) -> None:
+        policy = policy if isinstance(policy, Policy) else Policy(default=policy)
+        self.policy = dataclasses.replace(policy, mesh=mesh)
+        self._mesh = mesh
+
+    def shardings(self, state: PyTree) -> list[Any]:
+        """One for each leaf. A leaf may be abstract."""
+        leaves = list(map(_as_array, jax.tree.leaves(state)))
+        shardings, problems = resolve(self.policy, state, leaves)
+        for index, (leaf, sharding) in enumerate(zip(leaves, shardings, strict=True)):
+            if leaf is None:
+                remedy = "Keep only arrays and numbers in it; the step can close over the rest."
+                problems[index] = Problem("cannot be state", remedy)
+            elif sharding and not (on_mesh := self._on_mesh(sharding)):
+                problems[index] = Problem(
+                    "cannot be state outside the executor's mesh",
+                    "Place them with a PartitionSpec, or jaxops.pinned(spec) for host memory.",
+                    describe_sharding(sharding),
+                )
+            elif sharding:
+                shardings[index] = on_mesh
+        refuse(state, problems)
+        return shardings
+
+    def copy(self, state: PyTree) -> PyTree:
+        """A copy of every leaf, in its place."""
+        return _copy(state, self.shardings(state))
+
+    def adopt(self, state: PyTree) -> tuple[PyTree, PyTree]:
+        """`state` with a copy of each leaf that is out of place, and its shardings."""
+        shardings = self.shardings(state)
+        leaves, structure = jax.tree.flatten(state)
+        strays = {}
+        for index, (leaf, sharding) in enumerate(zip(leaves, shardings, strict=True)):
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                leaves[index] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+            elif not self._is_placed(leaf, sharding):
+                strays[index] = leaf
+        if strays:  # They keep their paths, for errors. What stands for the rest passes through.
+            only = structure.unflatten(strays.get(index, ...) for index in range(len(leaves)))
+            copies = jax.tree.leaves(_copy(only, shardings))
+            leaves = [copies[i] if i in strays else leaf for i, leaf in enumerate(leaves)]
+        return structure.unflatten(leaves), structure.unflatten(shardings)
+
+    def _is_placed(self, leaf: Any, sharding: NamedSharding) -> bool:
+        if not isinstance(leaf, jax.Array) or leaf.is_deleted() or jax.typeof(leaf).weak_type:
+            return False
+        on_mesh = getattr(leaf.sharding, "mesh", None) == self._mesh
+        return on_mesh and same_placement(leaf.sharding, sharding, leaf.ndim)
+
+    def _on_mesh(self, sharding: Any) -> NamedSharding | None:
+        mesh = self._mesh
+        if isinstance(sharding, NamedSharding) and auto_mesh(sharding.mesh) == mesh:
+            return sharding.update(mesh=mesh)
+        if sharding.is_fully_replicated and sharding.device_set == set(mesh.devices.flat):
+            return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
+        return None
+
+
+def state_type(state: PyTree) -> Hashable:
+    """All that a trace sees of `state`, so the same for arrays and for their tracers."""
+    leaves, structure = jax.tree.flatten(state)
+    types = map(jax.typeof, leaves)
+    return structure, *(
+        (t.shape, t.dtype, t.weak_type, t.sharding.mesh, t.memory_space) for t in types
+    )
+
+
+def strong(leaf: Any) -> Any:
+    """`leaf` with a dtype of its own. A weak type that came or went would compile again."""
+    if isinstance(leaf, jax.Array) and jax.typeof(leaf).weak_type:
+        return jax.lax.convert_element_type(leaf, leaf.dtype)
+    return leaf
+
+
+def _as_array(leaf: Any) -> Any:
+    if is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    return np.asarray(leaf) if isinstance(leaf, (int, float, complex)) else None
+
+
+def _copy(state: PyTree, shardings: list[Any]) -> PyTree:
+    def prepare(leaf: Any) -> Any:
+        return leaf if (array := _as_array(leaf)) is None else strong(array)
+
+    with jax.set_mesh(None):
+        return move(jax.tree.map(prepare, state), lambda _: (shardings, {}))
