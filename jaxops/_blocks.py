@@ -13,8 +13,9 @@ from . import _workers
 
 MIB = 2**20
 SMALL = MIB // 4  # Copied sooner than a thread wakes.
-_LARGEST_TASK = 2 * MIB
-_ALIGNMENT = 64
+HUGE_PAGE = 2 * MIB
+_SMALLEST_TASK = MIB
+_LARGEST_TASK = 8 * MIB
 
 
 class Blocks(NamedTuple):
@@ -49,17 +50,21 @@ def cut(shape: tuple[int, ...], most: int) -> Blocks:
     return Blocks((1,) * axis + (rows, *inner), tuple(starts))
 
 
-def copy_tasks(target: np.ndarray, source: np.ndarray) -> list[_workers.Task]:
-    """Tasks that together copy `source` to `target`, casting if their dtypes differ."""
-    task_bytes = min(max(target.nbytes // _workers.THREADS, 2 * SMALL), _LARGEST_TASK)
-    most = task_bytes // target.itemsize
+def task_bytes(total: int) -> int:
+    """A thread's share of `total` bytes. Each task costs a turn at the GIL, so they are few."""
+    return min(max(-(-total // _workers.THREADS) + 64, _SMALLEST_TASK), _LARGEST_TASK)
+
+
+def copy_tasks(target: np.ndarray, source: np.ndarray, nbytes: int) -> list[_workers.Task]:
+    """Tasks of up to `nbytes` that copy `source` to `target`, casting if their dtypes differ."""
     if source.flags.c_contiguous and target.flags.c_contiguous:  # The usual case, cut cheaply.
         source, target = source.reshape(-1), target.reshape(-1)
-        pairs: Any = (
+        most = nbytes // target.itemsize
+        pairs: Any = [
             (target[i : i + most], source[i : i + most]) for i in range(0, source.size, most)
-        )
+        ]
     else:
-        blocks = cut(source.shape, most)
+        blocks = cut(source.shape, nbytes // target.itemsize)
         pairs = zip(blocks.of(target), blocks.of(source), strict=True)
     return [functools.partial(copy_block, *pair) for pair in pairs]
 
@@ -76,8 +81,10 @@ def aligned_empty(nbytes: int) -> np.ndarray:
     """Fresh bytes that JAX's CPU back end can adopt without a further copy."""
     if nbytes < SMALL:
         return np.empty(nbytes, np.uint8)
-    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    # Threads that fault in the same huge page each clear one, and all but one in vain.
+    alignment = HUGE_PAGE if nbytes >= 4 * HUGE_PAGE else 64
+    memory = np.empty(nbytes + alignment, np.uint8)
+    start = -memory.ctypes.data % alignment
     return memory[start : start + nbytes]
 
 

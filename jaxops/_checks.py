@@ -10,7 +10,7 @@ from jax.sharding import Sharding
 from ._leaves import Problem
 from ._upload import narrowed
 
-_DELETED = Problem(
+DELETED = Problem(
     "cannot be copied after being deleted or donated",
     "Use what the donating call returned, or copy before that call.",
 )
@@ -28,21 +28,27 @@ _ELSEWHERE = Problem(
 )
 
 
-def numpy_problem(array: np.ndarray) -> Problem | None:
-    """Why `array` cannot become a JAX array with the same values."""
-    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
-        return _MASKED
-    limits = _limits(array.dtype, jax.enable_x64.value)
+def numpy_problems(arrays: list[Any], indices: list[int]) -> dict[int, Problem]:
+    """Why those of `arrays`, all of one type and dtype, cannot become JAX arrays."""
+    first = arrays[indices[0]]
+    limits = _MASKED if is_masked(first) else _limits(first.dtype, jax.enable_x64.value)
     if not isinstance(limits, np.iinfo):
-        return limits
-    for value in (int(array.min()), int(array.max())) if array.size else ():
-        if not limits.min <= value <= limits.max:
-            return Problem(
-                f"cannot be narrowed to {limits.dtype}",
-                'Set jax.config.update("jax_enable_x64", True), or cast them yourself.',
-                f"holds {value}",
-            )
-    return None
+        return dict.fromkeys(indices, limits) if limits else {}
+    return {
+        index: Problem(
+            f"cannot be narrowed to {limits.dtype}",
+            'Set jax.config.update("jax_enable_x64", True), or cast them yourself.',
+            f"holds {value}",
+        )
+        for index in indices
+        if arrays[index].size
+        for value in (int(arrays[index].min()), int(arrays[index].max()))
+        if not limits.min <= value <= limits.max
+    }
+
+
+def is_masked(array: Any) -> bool:
+    return type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
 
 
 @functools.cache
@@ -56,18 +62,17 @@ def _limits(dtype: np.dtype, x64: bool) -> np.iinfo | Problem | None:
     return np.iinfo(narrowed(dtype)) if is_narrowed else None
 
 
-def jax_problem(array: jax.Array, target: Sharding | None = None) -> Problem | None:
-    """Why `array` cannot go to `target` or, without one, be read whole on this host."""
-    if array.is_deleted():
-        return _DELETED
-    if array.is_fully_addressable or (array.is_fully_replicated and array.addressable_shards):
-        return None
-    same_devices = target is not None and target.device_set == array.sharding.device_set
-    return None if same_devices else _ELSEWHERE
-
-
-def readable_problem(array: Any) -> Problem | None:
-    """Why `array` cannot become a NumPy array."""
-    if isinstance(array, jax.Array):
-        return jax_problem(array)
-    return _MASKED if isinstance(array, np.ma.MaskedArray) else None
+def read_problems(
+    arrays: list[Any], indices: list[int], target: Sharding | None = None
+) -> dict[int, Problem]:
+    """Why those of `arrays`, all of one type and sharding, cannot be read, or go to `target`."""
+    first = arrays[indices[0]]
+    if not isinstance(first, jax.Array):
+        return dict.fromkeys(indices, _MASKED) if is_masked(first) else {}
+    source = first.sharding
+    is_here = source.is_fully_addressable or (
+        source.is_fully_replicated and source.addressable_devices
+    )
+    if not (is_here or (target is not None and target.device_set == source.device_set)):
+        return dict.fromkeys(indices, _ELSEWHERE)
+    return {index: DELETED for index in indices if arrays[index].is_deleted()}

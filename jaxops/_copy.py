@@ -1,16 +1,15 @@
 """The public copies. They differ only in where they send each leaf."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from ._checks import readable_problem
-from ._download import download
-from ._leaves import Problem, PyTree, is_array, is_key, leaf_paths, refuse
+from ._checks import read_problems
+from ._download import download_in_place, likeness
+from ._leaves import Problem, PyTree, grouped, is_array, leaf_paths, refuse
 from ._move import Planner, move
 from ._placement import DEVICE_MEMORY, PINNED_MEMORY, misfit, to_sharding, with_memory
 from ._policy import Target, resolve
@@ -42,7 +41,7 @@ def copy(tree: PyTree, to: "Target | None" = None) -> PyTree:
         >>> result
         Array([0, 1, 2], dtype=int32)
     """
-    return move(tree, _each(lambda _: None) if to is None else _towards(to, tree))
+    return move(tree, _all_to(None) if to is None else _towards(to, tree))
 
 
 def copy_to_device(tree: PyTree, to: "Target | None" = None) -> PyTree:
@@ -55,7 +54,11 @@ def copy_to_device(tree: PyTree, to: "Target | None" = None) -> PyTree:
     if to is not None:
         return copy(tree, to)
     default = to_sharding(None)
-    return move(tree, _each(lambda array: DEVICE_MEMORY if is_pinned(array) else default))
+
+    def plan(arrays: list[Any]) -> tuple[list[Destination], dict[int, Problem]]:
+        return [DEVICE_MEMORY if is_pinned(array) else default for array in arrays], {}
+
+    return move(tree, plan)
 
 
 def copy_to_host(tree: PyTree) -> PyTree:
@@ -68,7 +71,7 @@ def copy_to_host(tree: PyTree) -> PyTree:
         >>> np.asarray(jaxops.copy_to_host(jnp.arange(3)))
         array([0, 1, 2], dtype=int32)
     """
-    return move(tree, _each(lambda _: PINNED_MEMORY))
+    return move(tree, _all_to(PINNED_MEMORY))
 
 
 def copy_like(tree: PyTree, like: PyTree) -> PyTree:
@@ -119,29 +122,25 @@ def to_numpy(tree: PyTree) -> PyTree:
         {'w': array([1., 1.], dtype=float32)}
     """
     leaves, structure = jax.tree.flatten(tree)
-    indices, problems = [], {}
-    for index, leaf in enumerate(leaves):
-        if isinstance(leaf, jax.core.Tracer):
+    groups = []
+    problems: dict[int, Problem] = {}
+    for indices in grouped(map(likeness, leaves)).values():
+        first = leaves[indices[0]]
+        if isinstance(first, jax.core.Tracer):
             raise TypeError(
-                f"{leaf_paths(tree)[index] or 'The array'} is traced, so it has no NumPy value. "
+                f"{leaf_paths(tree)[indices[0]] or 'The array'} is traced, so it has no value yet. "
                 "Call to_numpy outside jit, vmap and grad; inside them, use copy_to_host."
             )
-        if not is_array(leaf):
-            continue
-        if problem := readable_problem(leaf):
-            problems[index] = problem
-        elif is_key(leaf):
-            leaves[index] = jax.device_get(leaf)
-        else:
-            indices.append(index)
+        if is_array(first):
+            groups.append(indices)
+            problems |= read_problems(leaves, indices)
     refuse(tree, problems)
-    for index, result in zip(indices, download([leaves[i] for i in indices]), strict=True):
-        leaves[index] = result
+    download_in_place(leaves, groups)
     return jax.tree.unflatten(structure, leaves)
 
 
-def _each(destination: Callable[[Any], Destination]) -> Planner:
-    return lambda arrays: (list(map(destination, arrays)), {})
+def _all_to(destination: Destination) -> Planner:
+    return lambda arrays: ([destination] * len(arrays), {})
 
 
 def _towards(to: Target, tree: PyTree) -> Planner:

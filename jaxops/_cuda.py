@@ -6,7 +6,7 @@ import functools
 import mmap
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -31,6 +31,8 @@ def _driver() -> tuple[ctypes.CDLL, int]:
     driver.cuMemHostUnregister.argtypes = (pointer,)
     driver.cuMemcpyDtoHAsync_v2.argtypes = pointer, pointer, size, pointer
     driver.cuStreamSynchronize.argtypes = (pointer,)
+    for name in "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2":  # Too quick to give up the GIL for.
+        setattr(driver, name, ctypes.PYFUNCTYPE(ctypes.c_int, pointer)((name, driver)))
     return driver, os.getpid()
 
 
@@ -86,28 +88,31 @@ class HostMemory(mmap.mmap):
             pass
 
 
-class Located:
-    """Where a ready array that lies on one GPU, in row-major order, has its bytes."""
+# An opaque source on a GPU, a byte offset into it, and an array as large as the part to read.
+Span = tuple[Any, int, np.ndarray]
 
-    __slots__ = "_address", "_array"
-    _lock = threading.Lock()  # Two threads that ask JAX for one address corrupt the array.
-
-    def __init__(self, array: jax.Array) -> None:
-        with self._lock:
-            self._array, self._address = array, array.unsafe_buffer_pointer()
+_locating = threading.Lock()  # Two threads that ask JAX for one address corrupt the array.
 
 
-def read(device: Any, spans: Iterable[tuple[Located, int, np.ndarray]], into: np.ndarray) -> None:
-    """For each `(source, offset, like)`, append `like.nbytes` of `source` to the bytes `into`."""
+def locate(pairs: Sequence[tuple[jax.Array, np.ndarray]]) -> list[Span]:
+    """The whole of each array, once it is ready. Each must lie on one GPU, in row-major order."""
+    for array, _ in pairs:
+        array.block_until_ready()
+    with _locating:  # A source holds its array, so that the address stays good.
+        return [((array.unsafe_buffer_pointer(), array), 0, like) for array, like in pairs]
+
+
+def read(device: Any, spans: Sequence[Span], into: np.ndarray) -> None:
+    """Copy `spans`, one after another, to the bytes `into`."""
     address = into.ctypes.data
     end = address + into.nbytes
     with _driver_for(device) as driver:
         enqueue = driver.cuMemcpyDtoHAsync_v2
         try:
-            for source, offset, like in spans:
+            for (source, _), offset, like in spans:
                 if address + (nbytes := like.nbytes) > end:
                     raise BufferError("A download does not fit its staging buffer.")
-                _check(enqueue(address, source._address + offset, nbytes, _THREAD_STREAM))
+                _check(enqueue(address, source + offset, nbytes, _THREAD_STREAM))
                 address += nbytes
         finally:  # Also after Ctrl-C: the caller is about to give `into` away.
             _check(driver.cuStreamSynchronize(_THREAD_STREAM))

@@ -4,122 +4,137 @@ From an NVIDIA GPU, each thread reads a few MiB into pinned staging memory and c
 the result, so the link and the page faults of the result overlap. Nothing is compiled.
 """
 
-import collections
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
 
 from . import _cuda, _workers
-from ._blocks import MIB, SMALL, aligned_empty, copy_block, copy_tasks, cut, fills_its_bytes, view
+from ._blocks import (
+    HUGE_PAGE,
+    SMALL,
+    aligned_empty,
+    copy_block,
+    copy_tasks,
+    cut,
+    fills_its_bytes,
+    task_bytes,
+    view,
+)
+from ._leaves import is_key
 from ._placement import DEVICE_MEMORY
 from ._pool import POOL, WORTH_PINNING
 
-_TASK_BYTES = 4 * MIB
-_LEAST_TASK_BYTES = 2 * MIB  # One huge page of the result.
-
-_Span = tuple[
-    _cuda.Located, int, np.ndarray
-]  # A shard, a byte offset into it, and where that goes.
+_Shard = tuple[Any, np.ndarray]  # Data on one device, and its part of a result.
 
 
-def download(arrays: Sequence[Any]) -> list[np.ndarray]:
-    """Writable copies of `arrays`, all of whose data must be on this host. Waits for them."""
-    jax.block_until_ready(arrays)
-    results = [_empty_like(array) for array in arrays]
-    direct: dict[Any, list[tuple[_cuda.Located, np.ndarray]]] = collections.defaultdict(list)
-    indirect = []
-    for array, result in zip(arrays, results, strict=True):
-        for shard, target in _shards(array, result):
-            if device := _readable_on(shard):
-                direct[device].append((_cuda.Located(shard), target))
-            else:
-                indirect.append((shard, target))
-    tasks = _host_tasks(indirect) if indirect else []
-    for device, shards in direct.items():
-        tasks += [functools.partial(_read, device, spans) for spans in _batches(shards)]
+def likeness(leaf: Any) -> Any:
+    """Equal for leaves that are read in the same way."""
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
+        return type(leaf)
+    return leaf.dtype, leaf.sharding
+
+
+def download_in_place(leaves: list[Any], groups: Sequence[list[int]]) -> None:
+    """Replace the arrays at each group of positions, alike by `likeness`, with NumPy copies."""
+    on_gpus: dict[Any, list[_Shard]] = {}
+    elsewhere: list[_Shard] = []
+    for indices in groups:
+        arrays = [leaves[index] for index in indices]
+        if is_key(arrays[0]):
+            results = jax.device_get(arrays)
+        else:
+            results = [_empty(array.shape, array.dtype) for array in arrays]
+            for gpu, shards in _shards(arrays, results):
+                for shard in shards:
+                    is_direct = gpu and _is_row_major(*shard)
+                    (on_gpus.setdefault(gpu, []) if is_direct else elsewhere).append(shard)
+        for index, result in zip(indices, results, strict=True):
+            leaves[index] = result
+    tasks = _host_tasks(elsewhere) if elsewhere else []
+    for gpu, shards in on_gpus.items():
+        tasks += [functools.partial(_read, gpu, *batch) for batch in _batches(shards)]
     with POOL:
         _workers.Job(tasks).finish()
-    return results
 
 
-def _empty_like(array: Any) -> np.ndarray:
-    if array.nbytes < SMALL:
-        return np.empty(array.shape, array.dtype)
-    return aligned_empty(array.nbytes).view(array.dtype).reshape(array.shape)
+def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    result = np.empty(shape, dtype)
+    if result.nbytes < 4 * HUGE_PAGE or dtype.hasobject:
+        return result
+    return aligned_empty(result.nbytes).view(dtype).reshape(shape)
 
 
-def _shards(array: Any, result: np.ndarray) -> Sequence[tuple[Any, np.ndarray]]:
-    """Each distinct shard of `array`, with its part of `result`."""
-    if not result.size:
-        return ()
-    if not isinstance(array, jax.Array) or array.sharding.num_devices == 1:
-        return ((array, result),)
-    distinct = {str(shard.index): shard for shard in array.addressable_shards}
-    return [(shard.data, view(result, shard.index)) for shard in distinct.values()]
+def _shards(arrays: list[Any], results: list[np.ndarray]) -> Iterator[tuple[Any, list[_Shard]]]:
+    """The distinct shards of `arrays`, under the GPU that the driver can read them from, if any."""
+    pairs = [pair for pair in zip(arrays, results, strict=True) if pair[1].size]
+    first = arrays[0]
+    if not isinstance(first, jax.Array):
+        yield None, pairs
+    elif first.sharding.num_devices == 1:
+        (device,) = first.sharding.device_set
+        is_plain = first.sharding.memory_kind == DEVICE_MEMORY and fills_its_bytes(first.dtype)
+        yield device if is_plain and _cuda.drives(device) else None, pairs
+    else:
+        for array, result in pairs:
+            for shard in {str(shard.index): shard for shard in array.addressable_shards}.values():
+                yield from _shards([shard.data], [view(result, shard.index)])
 
 
-def _readable_on(shard: Any) -> Any:
-    """The GPU whose memory holds `shard` byte for byte as NumPy would, or `None`."""
-    if not isinstance(shard, jax.Array) or not fills_its_bytes(shard.dtype):
-        return None
-    device = _gpu_of(shard.sharding)
-    if device and shard.ndim > 1:
-        layout = shard.format.layout  # type: ignore[attr-defined]
-        if layout.tiling or layout.major_to_minor != tuple(range(shard.ndim)):
-            return None
-    return device
+def _is_row_major(array: Any, target: np.ndarray) -> bool:
+    if target.ndim < 2:
+        return True
+    layout = array.format.layout
+    return not layout.tiling and layout.major_to_minor == tuple(range(target.ndim))
 
 
-@functools.lru_cache(maxsize=64)
-def _gpu_of(sharding: Sharding) -> Any:
-    (device,) = sharding.device_set
-    return device if _cuda.drives(device) and sharding.memory_kind == DEVICE_MEMORY else None
-
-
-def _host_tasks(shards: list[tuple[Any, np.ndarray]]) -> list[_workers.Task]:
+def _host_tasks(shards: list[_Shard]) -> list[_workers.Task]:
     """For shards that are in host memory already, or that only JAX can read."""
     tasks = []
-    sources = jax.device_get([shard for shard, _ in shards])
-    for source, (_, target) in zip(sources, shards, strict=True):
+    share = task_bytes(sum(target.nbytes for _, target in shards))
+    for source, (_, target) in zip(jax.device_get([s for s, _ in shards]), shards, strict=True):
         if target.nbytes < SMALL:
             target[...] = source
         else:
-            tasks += copy_tasks(target, source)
+            tasks += copy_tasks(target, source, share)
     return tasks
 
 
-def _batches(shards: list[tuple[_cuda.Located, np.ndarray]]) -> Iterator[list[_Span]]:
-    """Spans that cover `shards`, in batches of one staging buffer each."""
-    total = sum(target.nbytes for _, target in shards)
-    share = min(max(total // _workers.THREADS, _LEAST_TASK_BYTES), _TASK_BYTES)
-    room = max(min(share, POOL.limit // _workers.THREADS), WORTH_PINNING)
-    batch: list[_Span] = []
+def _batches(shards: list[_Shard]) -> Iterator[tuple[list[_cuda.Span], int]]:
+    """Spans that cover `shards`, in batches of one staging buffer each, with their bytes."""
+    share = task_bytes(sum([target.nbytes for _, target in shards]))
+    room = max(min(share + -share % HUGE_PAGE, POOL.limit // _workers.THREADS), WORTH_PINNING)
+    batch: list[_cuda.Span] = []
     filled = 0
-    for shard, target in shards:
-        if target.nbytes <= room:
-            spans = [(shard, 0, target)]
-        else:
-            blocks = cut(target.shape, room // target.itemsize)
-            offsets = np.ravel_multi_index(tuple(zip(*blocks.starts, strict=True)), target.shape)
-            pairs = zip(offsets.tolist(), blocks.of(target), strict=True)
-            spans = [(shard, offset * target.itemsize, block) for offset, block in pairs]
-        for span in spans:
+    for whole in _cuda.locate(shards):
+        for span in _cut_span(whole, room) if whole[2].nbytes > room else (whole,):
+            nbytes = span[2].nbytes
             # Tiny spans stay together: threads would only fight over the GIL for them.
-            if filled + span[2].nbytes > (room if span[2].nbytes >= WORTH_PINNING else 4 * room):
-                yield batch
+            if filled + nbytes > (room if nbytes >= WORTH_PINNING else 4 * room):
+                yield batch, filled
                 batch, filled = [], 0
             batch.append(span)
-            filled += span[2].nbytes
-    yield batch
+            filled += nbytes
+    yield batch, filled
 
 
-def _read(device: Any, spans: list[_Span]) -> None:
-    staging = POOL.lease(sum(target.nbytes for _, _, target in spans), device)
-    _cuda.read(device, spans, staging)
+def _cut_span(span: _cuda.Span, room: int) -> list[_cuda.Span]:
+    source, _, target = span
+    most = room // target.itemsize
+    if target.flags.c_contiguous:
+        flat = target.reshape(-1)
+        return [(source, i * flat.itemsize, flat[i : i + most]) for i in range(0, flat.size, most)]
+    blocks = cut(target.shape, most)
+    starts = [int(np.ravel_multi_index(start, target.shape)) for start in blocks.starts]
+    pairs = zip(starts, blocks.of(target), strict=True)
+    return [(source, start * target.itemsize, block) for start, block in pairs]
+
+
+def _read(gpu: Any, spans: list[_cuda.Span], nbytes: int) -> None:
+    staging = POOL.lease(nbytes, gpu)
+    _cuda.read(gpu, spans, staging)
     start = 0
     for _, _, target in spans:
         copy_block(target, np.ndarray(target.shape, target.dtype, staging, start))

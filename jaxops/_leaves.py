@@ -1,13 +1,15 @@
 """Name the leaves of a pytree as the user would, and refuse bad ones in one error."""
 
+import itertools
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 PyTree = Any
+Key = TypeVar("Key")
 
 
 def is_array(leaf: object) -> bool:
@@ -21,6 +23,15 @@ def is_key(array: Any) -> bool:
     """Whether `array` holds typed PRNG keys."""
     dtype = array.dtype
     return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def grouped(keys: Iterable[Key]) -> dict[Key, list[int]]:
+    """The positions of each distinct key. Most leaves are like their neighbours, which is quick."""
+    groups: dict[Key, list[int]] = {}
+    end = 0
+    for key, run in itertools.groupby(keys):
+        groups.setdefault(key, []).extend(range(end, end := end + len(list(run))))
+    return groups
 
 
 def leaf_paths(tree: PyTree) -> list[str]:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from ._checks import jax_problem, numpy_problem
-from ._leaves import Problem, PyTree, is_array, refuse
+from ._checks import is_masked, numpy_problems, read_problems
+from ._leaves import Problem, PyTree, grouped, is_array, refuse
 from ._relocate import relocate
 from ._traced import Destination, constrain, copy_under, is_staged, is_transformed, settle
 from ._upload import narrowed, upload
@@ -20,37 +20,38 @@ Planner = Callable[[list[Any]], tuple[list[Destination], dict[int, Problem]]]
 def move(tree: PyTree, plan: Planner, independent: bool = True, overlap: bool = False) -> PyTree:
     """`tree`, with its arrays where `plan` says. For `overlap`, see `upload`."""
     leaves, structure = jax.tree.flatten(tree)
-    arrays = [leaf if type(leaf) is np.ndarray else _as_array(leaf) for leaf in leaves]
+    arrays: list[Any] = [leaf if type(leaf) is np.ndarray else _as_array(leaf) for leaf in leaves]
     destinations, problems = plan(arrays)
-    on_host, on_device, traced = [], [], []
-    for index, array in enumerate(arrays):
-        problem = None
-        if isinstance(array, np.ndarray):
-            on_host.append(index)
-            problem = numpy_problem(array)
-        elif isinstance(array, jax.core.Tracer):
-            traced.append(index)
-        elif array is not None:
-            on_device.append(index)
-            problem = jax_problem(array, settle(destinations[index], array))
-        if problem:
-            problems.setdefault(index, problem)
+    on_host: list[int] = []
+    on_device: list[int] = []
+    traced: list[int] = []
+    host_targets: list[Sharding] = []
+    device_targets: list[Sharding] = []
+    kinds = [array.dtype if type(array) is np.ndarray else _kind(array) for array in arrays]
+    for (*_, destination), indices in grouped(
+        zip(map(type, arrays), kinds, destinations, strict=True)
+    ).items():
+        first = arrays[indices[0]]
+        if isinstance(first, np.ndarray):
+            on_host += indices
+            host_targets += [settle(destination, first)] * len(indices)
+            problems = numpy_problems(arrays, indices) | problems
+        elif isinstance(first, jax.core.Tracer):
+            traced += indices
+        elif first is not None:
+            on_device += indices
+            device_targets += [settle(destination, first)] * len(indices)
+            problems = read_problems(arrays, indices, device_targets[-1]) | problems
     refuse(tree, problems)
 
-    def send(indices: list[int], route: Callable[..., list[jax.Array]], option: bool) -> None:
-        sources = [arrays[index] for index in indices]
-        targets = [
-            to if isinstance(to := destinations[index], Sharding) else settle(to, arrays[index])
-            for index in indices
-        ]
-        for index, result in zip(indices, route(sources, targets, option), strict=True):
-            leaves[index] = result
-
     def send_concrete() -> None:
+        results = []
         if on_device:  # First, as they do not wait.
-            send(on_device, relocate, independent)
+            results += relocate([arrays[i] for i in on_device], device_targets, independent)
         if on_host:
-            send(on_host, upload, overlap)
+            results += upload([arrays[i] for i in on_host], host_targets, overlap)
+        for index, result in zip(on_device + on_host, results, strict=True):
+            leaves[index] = result
 
     if not is_transformed():
         send_concrete()
@@ -70,4 +71,9 @@ def move(tree: PyTree, plan: Planner, independent: bool = True, overlap: bool = 
 def _as_array(leaf: Any) -> Any:
     if not is_array(leaf):
         return None
-    return leaf if isinstance(leaf, (jax.Array, np.ma.MaskedArray)) else np.asarray(leaf)
+    return leaf if isinstance(leaf, jax.Array) or is_masked(leaf) else np.asarray(leaf)
+
+
+def _kind(array: Any) -> Any:
+    """What, beside its type, decides whether `array` can be moved."""
+    return None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, Sharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
-from ._leaves import Problem, PyTree, is_array, leaf_paths, refuse, signature
+from ._leaves import Problem, PyTree, grouped, is_array, leaf_paths, refuse, signature
 from ._placement import (
     Placement,
     PlacementError,
@@ -116,25 +116,30 @@ def resolve(
 
     `leaves` are those of `tree`, with `None` for each that is to get no sharding.
     """
-    shardings: list[Any] = [None] * len(leaves)
+    if isinstance(to, Policy):
+        paths = leaf_paths(tree)
+        chosen = [
+            None if leaf is None else _attempt(to._sharding, path, leaf)
+            for path, leaf in zip(paths, leaves, strict=True)
+        ]
+    else:
+        one = _attempt(to_sharding, to)
+        chosen = [None if leaf is None else one for leaf in leaves]
     problems = {}
-    paths = leaf_paths(tree) if isinstance(to, Policy) else ()
-    sharding = None
-    for index, leaf in enumerate(leaves):
-        if leaf is None:
-            continue
-        try:
-            if isinstance(to, Policy):
-                sharding = to._sharding(paths[index], leaf)
-            elif sharding is None:
-                sharding = to_sharding(to)
-        except PlacementError as error:
-            problems[index] = error.problem
-            continue
-        shardings[index] = sharding
-        if problem := misfit(leaf.shape, sharding):
-            problems[index] = problem
-    return shardings, problems
+    for sharding, indices in grouped(chosen).items():
+        if isinstance(sharding, Problem):
+            for index in indices:
+                chosen[index], problems[index] = None, sharding
+        elif isinstance(sharding, NamedSharding) and sharding.spec:
+            problems |= {i: found for i in indices if (found := misfit(leaves[i].shape, sharding))}
+    return chosen, problems
+
+
+def _attempt(choose: Callable[..., Sharding], *arguments: Any) -> Any:
+    try:
+        return choose(*arguments)
+    except PlacementError as error:
+        return error.problem
 
 
 def _placeable_leaves(tree: PyTree) -> list[Any]:

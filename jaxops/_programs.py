@@ -13,10 +13,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from ._blocks import cut
+from ._cuda import drives
 from ._placement import replicated
 
 _CAPACITY = 128
-OPTIONS: dict = {}
 
 
 class Unpack(NamedTuple):
@@ -29,11 +29,22 @@ class Unpack(NamedTuple):
     def compile(self) -> Callable[[np.ndarray], list[jax.Array]]:
         sizes = [math.prod(shape) for shape in self.shapes]
 
+        fused = drives(next(iter(self.sharding.device_set))) and self.dtype.kind not in "bc"
+
         def jaxops_unpack(flat: jax.Array) -> list[jax.Array]:
-            return list(map(jax.lax.reshape, jax.lax.split(flat, sizes), self.shapes))
+            split = _split_fused if fused else jax.lax.split
+            return list(map(jax.lax.reshape, split(flat, sizes), self.shapes))
 
         flat = _input((sum(sizes),), self.dtype, self.sharding)
-        return jax.jit(jaxops_unpack, out_shardings=self.sharding).lower(flat).compile(OPTIONS)
+        return jax.jit(jaxops_unpack, out_shardings=self.sharding).lower(flat).compile()
+
+
+def _split_fused(flat: jax.Array, sizes: list[int]) -> list[jax.Array]:
+    """`lax.split` launches a kernel for each part. XLA fuses parts that share an operand."""
+    bits = jax.lax.bitcast_convert_type(flat, f"uint{8 * flat.itemsize}")
+    zero = jax.lax.optimization_barrier(np.zeros((), bits.dtype))
+    parts = (jax.lax.bitwise_xor(part, zero) for part in jax.lax.split(bits, sizes))
+    return [jax.lax.bitcast_convert_type(part, flat.dtype) for part in parts]
 
 
 class Join(NamedTuple):

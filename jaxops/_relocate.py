@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from ._download import download
-from ._leaves import is_key
+from ._download import download_in_place, likeness
+from ._leaves import grouped, is_key
 from ._placement import DEVICE_MEMORY, replicated, with_memory
 from ._upload import upload
 
@@ -59,11 +59,11 @@ def _shard_for_shard(arrays: list[Any], targets: list[Sharding], independent: bo
 
 def _between_platforms(arrays: list[Any], targets: list[Sharding], _: bool) -> list[Any]:
     """One end is the host, so these are downloads and uploads."""
-    from_gpu = iter(download([array for array in arrays if _platform(array.sharding) != "cpu"]))
-    on_host = [
-        np.asarray(array) if _platform(array.sharding) == "cpu" else next(from_gpu)
-        for array in arrays
-    ]
+    on_host = [np.asarray(a) if _platform(a.sharding) == "cpu" else a for a in arrays]
+    groups = grouped(map(likeness, on_host)).values()
+    download_in_place(
+        on_host, [group for group in groups if isinstance(on_host[group[0]], jax.Array)]
+    )
     return upload(on_host, targets)
 
 

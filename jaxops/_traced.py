@@ -39,6 +39,8 @@ def is_staged() -> bool:
 
 
 def is_pinned(array: Any) -> bool:
+    if type(array) is np.ndarray:  # Far quicker to tell than a `jax.Array`.
+        return False
     return isinstance(array, jax.Array) and jax.typeof(array).memory_space == Space.Host
 
 
@@ -80,12 +82,12 @@ def _constrain_sharding(array: Any, sharding: Sharding) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _change_memory(array: Any, space: jax.memory.Space) -> jax.Array:
+def _change_memory(array: Any, space: Any) -> jax.Array:
     return jax.device_put(array, space)
 
 
 @_change_memory.defjvp
-def _change_memory_jvp(space: jax.memory.Space, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _change_memory_jvp(space: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     # Without `src`, the cotangent would stay in the wrong memory.
     source = Space.Device if space == Space.Host else Space.Host
     return _change_memory(primals[0], space), jax.device_put(tangents[0], space, src=source)

@@ -5,6 +5,7 @@ in a forked child, or while the interpreter exits.
 """
 
 import collections
+import itertools
 import os
 import queue
 import threading
@@ -16,24 +17,28 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 # Memory is saturated by 16. Some cores stay free for XLA, whose threads start the transfers.
 THREADS = min(_CORES - _CORES // 8, 16)
 
-_inbox: "queue.SimpleQueue[Job]"
-_threads: list[threading.Thread]
+# One inbox for each thread: on a shared queue, each sleeper would wait for the last to wake.
+_inboxes: "list[queue.SimpleQueue[Job]]" = []
+_turns = itertools.count()
 
 
 class Job:
-    """Tasks that start at once, in no particular order."""
+    """Tasks that start at once, in no order. One waits for the caller, unless it is busy."""
 
-    def __init__(self, tasks: Sequence[Task]) -> None:
+    def __init__(self, tasks: Sequence[Task], caller_is_busy: bool = False) -> None:
         self._waiting = collections.deque(tasks)
-        self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        self._count = len(tasks)
-        helpers = min(len(tasks), THREADS) - 1
-        while len(_threads) < helpers and threading.main_thread().is_alive():
-            thread = threading.Thread(target=_serve, name="jaxops-copy", daemon=True)
-            _threads.append(thread)
-            thread.start()
-        for _ in range(helpers):
-            _inbox.put(self)
+        self._left = iter(range(len(tasks) - 1, -1, -1))
+        self._errors: list[Exception] = []
+        self._running = threading.Lock()
+        if tasks:
+            self._running.acquire()
+        helpers = min(len(tasks) - (not caller_is_busy), THREADS - 1)
+        while len(_inboxes) < helpers and threading.main_thread().is_alive():
+            inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
+            threading.Thread(target=_serve, args=(inbox,), name="jaxops-copy", daemon=True).start()
+            _inboxes.append(inbox)
+        for _ in range(min(helpers, len(_inboxes))):
+            _inboxes[next(_turns) % len(_inboxes)].put(self)
 
     def finish(self) -> None:
         """Join in, wait for every task, and raise the first error."""
@@ -41,9 +46,9 @@ class Job:
             self._work()
         finally:
             self._waiting.clear()  # After Ctrl-C, nobody wants the rest.
-        outcomes = [self._outcomes.get() for _ in range(self._count)]
-        for error in filter(None, outcomes):
-            raise error
+        self._running.acquire()
+        if self._errors:
+            raise self._errors[0]
 
     def _work(self) -> None:
         while True:
@@ -51,25 +56,19 @@ class Job:
                 task = self._waiting.popleft()
             except IndexError:
                 return
-            outcome = None
             try:
                 task()
             except Exception as error:
-                outcome = error
+                self._errors.append(error)
             del task  # It holds a staging buffer, which the caller may now want again.
-            self._outcomes.put(outcome)
+            if not next(self._left):
+                self._running.release()
 
 
-def _serve() -> None:
+def _serve(inbox: "queue.SimpleQueue[Job]") -> None:
     while True:
-        _inbox.get()._work()
+        inbox.get()._work()
 
 
-def _reset() -> None:
-    global _inbox, _threads
-    _inbox, _threads = queue.SimpleQueue(), []
-
-
-_reset()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset)
+    os.register_at_fork(after_in_child=_inboxes.clear)

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import jaxops
-from jaxops import _cuda, _download, _pool
+from jaxops import _cuda, _pool
 from jaxops._pool import POOL
 from jaxops._programs import PROGRAMS
 
@@ -49,7 +49,6 @@ def reset():
     POOL._warned = False
     jaxops.set_pinned_limit(0)
     jaxops.set_pinned_limit(_pool.DEFAULT_LIMIT)
-    _download._gpu_of.cache_clear()
 
 
 def finish_compiles():

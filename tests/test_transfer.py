@@ -1,6 +1,7 @@
 """The fast paths across the link keep every guarantee of a copy."""
 
 import concurrent.futures
+import copy
 import functools
 import math
 import signal
@@ -54,7 +55,7 @@ def test_blocks_are_contiguous_small_and_cover_the_array(shape, most):
 
 
 def test_a_tree_copied_once_compiles_nothing(link, compiles):
-    tree = [*many_leaves(), *[random_bits(10 * MIB)] * 2]  # A repeat within a call does not count.
+    tree = [*many_leaves(), *[random_bits(17 * MIB)] * 2]  # A repeat within a call does not count.
     result = jaxops.copy(tree, link)
     jaxops.copy(result)
     assert_same_bits(jaxops.to_numpy([result, jaxops.copy_to_host(result)]), [tree, tree])
@@ -84,8 +85,16 @@ def test_packing_keeps_the_sharding_and_narrows(target, explicit_mesh):
     assert_same_bits(result, [leaf.astype(np.int32) for leaf in tree])
 
 
+def test_bundles_sent_by_other_threads_keep_64_bits_under_a_small_cap(link):
+    jaxops.set_pinned_limit(MIB // 2)
+    tree = list(np.arange(2**40, 2**40 + 100 * 1024).reshape(100, 1024))
+    with jax.enable_x64(True):
+        warm_up(lambda: tree, link)
+        assert_same_bits(jaxops.to_numpy(jaxops.copy(tree, link)), tree)
+
+
 def test_a_large_array_copied_again_goes_in_pieces(link, compiles):
-    make = functools.partial(random_bits, (1001, 10_007))
+    make = functools.partial(random_bits, (1001, 17_011))
     warm_up(make, link)
     assert sorted(compiles) == ["jit(jaxops_start)", "jit(jaxops_write)"]
     assert_same_bits(copy_and_overwrite(make, link), make())
@@ -98,7 +107,7 @@ def test_a_large_array_copied_again_goes_in_pieces(link, compiles):
         lambda: random_bits((3, 500_001)),
         lambda: random_bits((1000, 1001)).T,
         lambda: np.arange(MIB).astype(">i8").reshape(4, -1, 4),
-        lambda: random_bits(2 * MIB, bool),
+        lambda: random_bits(3 * MIB, bool),
     ],
 )
 def test_an_array_over_the_cap_goes_through_in_pieces(link, make):
@@ -174,19 +183,25 @@ def soak(device, copies):
     # Pieces are joined on a GPU alone. The CPU's kernel would alter a bfloat16 NaN.
     dtypes = [np.float32, np.uint8, jnp.bfloat16 if device.platform == "gpu" else np.int16]
 
+    def random_layout(rng):
+        sizes = 4 * (2 ** rng.uniform(0, 15, rng.choice([1, 3, 12], p=[0.4, 0.4, 0.2]))).astype(int)
+        sizes[0] = rng.choice([sizes[0], MIB, 3 * MIB, 20 * MIB], p=[0.7, 0.2, 0.09, 0.01])
+        return [(size, dtypes[rng.integers(3)]) for size in sizes]
+
     def run(seed):
         rng = np.random.default_rng(seed)
         for _ in range(copies // 4):
-            layout = np.random.default_rng(rng.integers(8 if rng.random() < 0.7 else 2**31))
-            sizes = 4 * (2 ** layout.uniform(0, 15, layout.integers(1, 30))).astype(int)
-            sizes[0] = layout.choice([sizes[0], 3 * MIB, 20 * MIB], p=[0.8, 0.17, 0.03])
-            expected = [
-                noise[start : start + size].view(dtypes[layout.choice(3, p=[0.8, 0.1, 0.1])])
-                for size, start in zip(sizes, 4 * rng.integers(MIB, size=len(sizes)), strict=True)
-            ]
-            result = copy_and_overwrite(lambda: [leaf.copy() for leaf in expected], device)  # noqa: B023
+            layout = recurring[rng.integers(4)] if rng.random() < 0.2 else random_layout(rng)
+            starts = 4 * rng.integers(MIB, size=len(layout))
+            parts = zip(starts, layout, strict=True)
+            expected = [noise[start : start + size].view(dtype) for start, (size, dtype) in parts]
+            result = copy_and_overwrite(functools.partial(copy.deepcopy, expected), device)
             assert_same_bits(jaxops.to_numpy(result), expected)
             assert POOL.nbytes <= POOL.limit
+
+    # Seen again and again, these end up packed.
+    recurring = [[(4096 * (1 + i % 3), dtype) for i in range(10)] for dtype in dtypes]
+    recurring.append([(size * 1024, np.float32) for size in (1, 2, 4, 8, 64, 300, 300, 900)])
 
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         list(threads.map(run, range(copies, copies + 4)))
