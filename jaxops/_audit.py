@@ -1,6 +1,7 @@
 """Compile a step without running it, and name the arrays and lines that would make it slow."""
 
 import functools
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -70,6 +71,12 @@ def audit(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             "it cannot be traced. Audit the jitted function that it calls."
         )
         return Report(unchecked=[note])
+    except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()):
+        note = (
+            f"{NOTHING_EXAMINED}: it updates NNX state that is bound to it, as by "
+            "nnx.cached_partial. Audit the nnx.jit function, with that state as arguments."
+        )
+        return Report(unchecked=[note])
     except (TypeError, ValueError):
         if findings := _why_untraceable(call):
             return Report(findings, unchecked=[_NOT_COMPILED])
@@ -81,7 +88,11 @@ def audit(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         *body.host_callbacks(program, graph),
         *body.captured_constants(call.step, program, graph),
     ]
-    unchecked = [*arguments.unplaced(program), *body.opaque_calls(graph)]
+    unchecked = [*program.unchecked, *arguments.unplaced(program), *body.opaque_calls(graph)]
+    given = [*(a.value for a in program.arguments), *(v.constant for v in graph.constants)]
+    if any(isinstance(value, jax.Ref) for value in given):
+        note = "All that needs the compiled step: JAX gives no shardings for one with a jax.Ref."
+        return Report(findings, unchecked=[*unchecked, note])
     try:
         with warnings.catch_warnings():  # The report says this, and names the leaves.
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")

@@ -42,8 +42,8 @@ def captured_constants(step: Any, program: Program, graph: Graph) -> Iterator[Fi
         if isinstance(array, np.ndarray):
             names.setdefault(array.shape, []).append(path)
     message = (
-        "The step closes over this array, so it is compiled into the program: that is slow, holds "
-        "a second copy, and hides later changes to it. Pass it as an argument."
+        "The step closes over this array, so JAX keeps it with the compiled program, where you "
+        "cannot place, donate or replace it. Pass it as an argument."
     )
     for value in reversed(large.values()):
         array = value.constant

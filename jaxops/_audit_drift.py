@@ -11,7 +11,7 @@ from ._audit_arguments import is_scalar
 from ._audit_graph import Graph, Value
 from ._audit_trace import Argument, Program
 from ._describe import NUMPY_MEMORY, contrast, is_concrete
-from ._placement import same_placement
+from ._placement import describe_sharding, same_placement
 from ._report import Finding
 
 _UPDATES = {"add", "sub"}
@@ -43,16 +43,17 @@ def _change(
 ) -> tuple[str, str] | None:
     """How a leaf of the state changes, and the fix."""
     info = argument.info
-    found, becomes = contrast(info, after)
     if info.committed and info.sharding:
         if not same_placement(info.sharding, after, len(info.shape)):
+            found, becomes = contrast(info, after)
             fix = "Hold it where it is with out_shardings, or start it where it ends up."
             return f"State goes in as {found} and comes out as {becomes}", fix
     # With `in_shardings` on one device, being committed changes nothing.
     elif commits and not (argument.declared and len(after.device_set) == 1):
-        found = found if info.sharding else "a host scalar"
+        found = "uncommitted" if info.sharding else "as a host scalar"
+        becomes = describe_sharding(after)
         fix = "Commit all of the state first, as an array, with jaxops.place."
-        return f"State goes in as {found} and comes out committed to {becomes}", fix
+        return f"State goes in {found} and comes out committed to {becomes}", fix
     if argument.aval.weak_type and not aval.weak_type:
         fix = f"Make it with a dtype, as in jnp.asarray(value, jnp.{aval.dtype})."
         return "State goes in weakly typed, like a Python number, and comes out with a dtype", fix

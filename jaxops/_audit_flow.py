@@ -57,7 +57,7 @@ def _next(place: Place) -> Iterator[Place]:
                 yield Place(user.callees[position - 1].parameters[0], index)
         elif user.callees:
             yield Place(user.callees[0].parameters[position], index)
-        elif user.opcode == "tuple":
+        elif user.opcode == "tuple" or user.is_combined:
             yield Place(user, (position, *index))
         else:
             yield Place(user, index)
@@ -79,7 +79,7 @@ def _previous(place: Place) -> Iterator[Place]:
         yield from (Place(callee.root, index) for callee in instruction.callees if callee.root)
     elif instruction.opcode == "get-tuple-element":
         yield Place(instruction.operands[0], (instruction.number, *index))
-    elif instruction.opcode == "tuple" and index:
+    elif index and (instruction.opcode == "tuple" or instruction.is_combined):
         yield from (Place(operand, index[1:]) for operand in instruction.operands[index[0] :][:1])
     else:
         yield from (Place(operand, index) for operand in instruction.operands)

@@ -85,7 +85,7 @@ class Graph:
 
     def _constant(self, array: Any) -> Value:
         value = Value(constant=array)
-        if getattr(array, "shape", ()):
+        if hasattr(array, "shape"):
             self.constants.append(value)
         return value
 

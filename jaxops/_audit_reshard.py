@@ -73,7 +73,7 @@ class Judge:
     ) -> None:
         self._module, self._requests = module, requests
         # Ordered effects put tokens in front of the outputs.
-        tokens = len(module.root.sizes()) - len(fixed_outputs)
+        tokens = len(module.root.sizes) - len(fixed_outputs)
         self._fixed = {tokens + n for n, fixed in enumerate(fixed_outputs) if fixed}
 
     def line(self, instruction: Instruction) -> str | None:
@@ -139,7 +139,7 @@ def _only_moves(instruction: Instruction) -> bool:
 
 def _is_local(instruction: Instruction) -> bool:
     """Whether the layout of this instruction's result follows that of its operand."""
-    is_scalar = all(count == 1 for count, _ in instruction.sizes())  # Such as a global norm.
+    is_scalar = all(count == 1 for count, _ in instruction.sizes)  # Such as a global norm.
     is_whole = _needs_whole_axis(instruction) and instruction.opcode != "gather"
     return not (is_scalar or is_whole or _multiplies(instruction))
 

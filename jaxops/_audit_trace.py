@@ -22,6 +22,8 @@ from ._audit_source import definition
 from ._describe import TensorInfo, has_shape, is_concrete, size_of, tensor_info
 from ._leaves import leaf_paths
 
+_INLINED = "The step's own donations and shardings, since it is inlined or is not one jit."
+
 
 class Argument(NamedTuple):
     """One input of the compiled step."""
@@ -51,6 +53,7 @@ class Program:
     declared_outputs: list[Sharding | None]  # By `out_shardings`.
     source: str | None
     lower: Callable[[], Any]
+    unchecked: Sequence[str] = ()
 
 
 class Call:
@@ -87,7 +90,8 @@ class Call:
         named = {
             v: (self.paths[i], self.leaves[i]) for v, i in zip(outer.invars, dynamic, strict=True)
         }
-        if len(outer.eqns) == 1 and outer.eqns[0].primitive.name == "jit" and self._can_lower():
+        is_one_jit = [eqn.primitive.name for eqn in outer.eqns] == ["jit"]
+        if is_one_jit and self._can_lower():
             return self._own_program(outer, named, returned)
 
         donated = {v for e in outer.eqns for v, gone in _donations(e) if gone and _is_variable(v)}
@@ -99,6 +103,7 @@ class Call:
             [None] * len(returned),
             self.source,
             lambda: jax.jit(step, donate_argnums=numbers).lower(*arrays),
+            [_INLINED] if self.jitted and not is_one_jit else [],
         )
 
     def _own_program(self, outer: Any, named: dict[Any, Any], returned: list[Any]) -> Program:

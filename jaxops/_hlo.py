@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -35,12 +36,12 @@ class Instruction:
     users: list[tuple["Instruction", int]] = dataclasses.field(default_factory=list)
     elements: dict[int, list["Instruction"]] = dataclasses.field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def primitive(self) -> str:
         """The JAX primitive that this came from. One that XLA added has a neighbour's."""
         return _find(r'op_name="[^";]*/(\w+)[";]', self.text)
 
-    @property
+    @functools.cached_property
     def is_matmul(self) -> bool:
         """Whether this is a matrix product or a convolution, in whatever form the back end has."""
         library = re.search(r'custom_call_target="__(cublas|cudnn|onednn)', self.text)
@@ -51,6 +52,13 @@ class Instruction:
         """Which parameter this is, or which element of a tuple it takes."""
         return int(_find(r"^(\d+)\)" if self.opcode == "parameter" else r"index=(\d+)", self.text))
 
+    @property
+    def is_combined(self) -> bool:
+        """Whether this is several collectives in one, so that each operand gives one result."""
+        combines = self.opcode.startswith(("all-gather", "all-reduce", "reduce-scatter"))
+        return combines and len(self.operands) > 1
+
+    @functools.cached_property
     def sizes(self) -> list[tuple[int, int]]:
         """The elements and bytes of each array of the result, on one device."""
         sizes = []
@@ -164,12 +172,12 @@ class Module:
         for done in self._instructions:
             if not (match := _COLLECTIVE.fullmatch(done.opcode)):
                 continue
-            kind, start, sizes = match[1], done, done.sizes()
+            kind, start, sizes = match[1], done, done.sizes
             while start.opcode.endswith(("-done", "-update")):
                 start = start.operands[0]
             repeats = _repeats(done.computation)
-            if kind == "all-gather" and len(sizes) > 1:
-                for n, (operand, size) in enumerate(zip(start.operands, sizes, strict=False)):
+            if kind == "all-gather" and start.is_combined:
+                for n, (operand, size) in enumerate(zip(start.operands, sizes, strict=True)):
                     yield Exchange(kind, start, Place(operand), Place(done, (n,)), *size, repeats)
                 continue
             count, nbytes = map(sum, zip(*sizes, strict=True))
