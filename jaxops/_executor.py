@@ -10,8 +10,9 @@ from jax.sharding import Mesh
 
 from ._audit import audit
 from ._describe import validate
+from ._executor_shortcut import Shortcut, small_feed_type
 from ._executor_source import Source
-from ._executor_state import StatePlacer, auto_mesh, state_type
+from ._executor_state import StatePlacer, auto_mesh, refuse_if_donated, state_type
 from ._executor_step import OtherState, Step, Variant, compile_for, names, unread
 from ._leaves import PyTree
 from ._policy import Policy, Target
@@ -63,7 +64,9 @@ class ParallelExecutor:
         self._state = StatePlacer(policy, self._mesh)
         self._programs: dict[Hashable, Any] = {}
         self._checked: dict[Hashable, Any] = {}  # The program for each call whose names are good.
+        self._shortcuts: dict[Hashable, Any] = {}
         self._warned: set[str] = set()
+        self._last_state = 0  # Only its id: a reference would keep its memory.
         self._source = Source(self._mesh, route, reader)
 
     @property
@@ -108,25 +111,17 @@ class ParallelExecutor:
             TypeError: If the feed is not a dict or a list of them.
             ValueError: For unequal row counts, a missing input or an unknown fetch name.
         """
-        batch, rows = self._source.peek(feed)
-        variant = Variant(rows, _take_static(extras))
-        wanted = _fetch_names(fetch)
-        fed = _fed_names(feed)
-        key = variant, tuple(batch), fed, wanted, tuple(extras)
-        with jax.set_mesh(self._mesh):
-            known = self._checked.get(key)
-            try:  # The usual call, which never walks the state in Python.
-                result = known(state, batch, **extras) if known else None
-            except OtherState:
-                result = None
-            if result is None:
-                state, program = self._program(state, variant)
-                if program is not known:
-                    self._check(program, variant, (state, batch, extras), fed, wanted)
-                    self._checked[key] = program
-                result = program(state, batch, **extras)
-        self._source.advance()
+        if id(state) != self._last_state:
+            refuse_if_donated(state)
+        static, wanted = _take_static(extras), _fetch_names(fetch)
+        call = static, wanted, tuple(extras)
+        small = small_feed_type(feed) if self._source.is_plain else None
+        shortcut = self._shortcuts.get((call, small)) if small else None
+        result = shortcut(state, feed, extras) if shortcut else None
+        if result is None:
+            result = self._run(state, feed, extras, call, small)
         state, outputs = result
+        self._last_state = id(state)
         return state, outputs if wanted is None else {name: outputs[name] for name in wanted}
 
     def audit(
@@ -143,10 +138,10 @@ class ParallelExecutor:
         """
         batch, rows = self._source.peek(feed)
         variant = Variant(rows, _take_static(extras))
-        wanted = _fetch_names(fetch)
         with jax.set_mesh(self._mesh):
             placed, program = self._program(state, variant)
-            self._check(program, variant, (placed, batch, extras), _fed_names(feed), wanted)
+            traced = program.trace(placed, batch, **extras)
+            _check_fetch(traced, _fetch_names(fetch))
             report = audit(program, placed, batch, **extras)
         strays = [
             dataclasses.replace(finding, path=f"state/{finding.path}".rstrip("/"))
@@ -164,6 +159,32 @@ class ParallelExecutor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _run(self, state: PyTree, feed: Any, extras: Any, call: Any, small: Hashable | None) -> Any:
+        batch, rows = self._source.peek(feed)
+        fed = _fed_names(feed)
+        key = call, rows, tuple(batch), fed
+        known = None if small else self._checked.get(key)
+        with jax.set_mesh(self._mesh):
+            try:  # The usual call, which never walks the state in Python.
+                result = known(state, batch, **extras) if known else None
+            except OtherState:
+                result = None
+            if result is None:
+                static, wanted, _ = call
+                variant = Variant(rows, static)
+                state, program = self._program(state, variant)
+                if program is not self._checked.get(key):
+                    traced = program.trace(state, batch, **extras)  # The call reuses it.
+                    _check_fetch(traced, wanted)
+                    self._warn_of_unread(traced, variant, (state, batch, extras), fed)
+                    self._checked[key] = program
+                if small:
+                    compiled = program.lower(state, batch, **extras).compile()
+                    self._shortcuts[call, small] = Shortcut(compiled, feed, self._source.multiple)
+                result = program(state, batch, **extras)
+        self._source.advance()
+        return result
+
     def _program(self, state: PyTree, variant: Variant) -> tuple[PyTree, Any]:
         state, shardings = self._state.adopt(state)
         key = variant, state_type(state)
@@ -171,26 +192,20 @@ class ParallelExecutor:
             self._programs[key] = compile_for(self._step, *key, shardings)
         return state, self._programs[key]
 
-    def _check(
-        self,
-        program: Any,
-        variant: Variant,
-        args: tuple[Any, ...],
-        fed: Sequence[str],
-        wanted: Sequence[str] | None,
-    ) -> None:
-        """Trace the call, which `jit` remembers, to refuse bad names while the state is whole."""
-        traced = program.trace(*args[:2], **args[2])
-        _, outputs = traced.out_info
-        if unknown := [name for name in wanted or () if name not in outputs]:
-            raise ValueError(
-                f"Cannot fetch {names(unknown)}, as the step has no such output. "
-                f"It returns {names(outputs)}."
-            )
+    def _warn_of_unread(self, traced: Any, variant: Variant, args: Any, fed: Sequence[str]) -> None:
         new = [name for name in fed if name not in self._warned]
         for name, message in unread(self._step, variant, traced, args, new).items():
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
             self._warned.add(name)
+
+
+def _check_fetch(traced: Any, wanted: Sequence[str] | None) -> None:
+    _, outputs = traced.out_info
+    if unknown := [name for name in wanted or () if name not in outputs]:
+        raise ValueError(
+            f"Cannot fetch {names(unknown)}, as the step has no such output. "
+            f"It returns {names(outputs)}."
+        )
 
 
 def _take_static(extras: dict[str, Any]) -> tuple[tuple[str, Any], ...]:

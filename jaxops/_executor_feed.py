@@ -10,11 +10,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ._feed_rows import as_arrays, count_rows, has_rows, refuse_rows, resize, round_up, send
-from ._hosts import local_part, to_local
+from ._hosts import local_part, own_parts
 from ._leaves import Problem, is_array, leaf_paths, refuse, signature
-from ._placement import on_device, same_placement
+from ._placement import on_device
 
 _SAME_ROWS = "Give all the same number. Pass what is not per row to run() as a keyword argument."
+_NO_ARRAY = Problem("cannot be fed", "Feed only arrays and numbers.")
 
 
 class Batch(NamedTuple):
@@ -33,15 +34,16 @@ class Splitter:
         self.axis = "data" if "data" in mesh.axis_names else mesh.axis_names[0]
         self.split = NamedSharding(mesh, PartitionSpec(self.axis))
         self.whole = NamedSharding(mesh, PartitionSpec())
-        self._split: Any = local_part(self.split)
+        local: Any = local_part(self.split)
+        self._split = local
         self._whole = local_part(self.whole)
-        self.count = self._split.mesh.shape[self.axis]
+        self.count = local.mesh.shape[self.axis]
         # Each device, with the number of the piece that it takes.
         self._takers = [
             (on_device(device), index[0].start or 0)
-            for device, index in self._split.devices_indices_map((self.count,)).items()
+            for device, index in local.devices_indices_map((self.count,)).items()
         ]
-        self._first = on_device(self._split.mesh.devices.flat[0])
+        self._first = on_device(local.mesh.devices.flat[0])
         self._via_first = route == "first_device"
 
     def __call__(self, feed: Any) -> Batch:
@@ -61,6 +63,11 @@ class Splitter:
             )
         return self._send_list([self._local(part) for part in feed])
 
+    def shardings(self, feed: Mapping[str, Any]) -> list[Any]:
+        """Over all processes, for each leaf. A Python number has none: `jit` takes it as it is."""
+        leaves = jax.tree.leaves(feed)
+        return [self.split if has_rows(x) else self.whole if is_array(x) else None for x in leaves]
+
     def grow(self, batch: Batch, size: int) -> Batch:
         """`batch`, padded further to `size` rows."""
         arrays = jax.tree.map(lambda leaf: resize(leaf, size), batch.arrays)
@@ -79,20 +86,17 @@ class Splitter:
 
     def _local(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """`feed` as a dict of arrays and numbers, with this process's part of a global array."""
-        tree = as_arrays(dict(feed))
-        leaves, structure = jax.tree.flatten(tree)
-        problems = {}
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
-                if leaf.ndim and not same_placement(leaf.sharding, self.split, leaf.ndim):
-                    remedy = f'Copy them to P("{self.axis}"), or feed only this process\'s rows.'
-                    problems[index] = Problem("cannot be fed from other processes", remedy)
-                else:
-                    leaves[index] = to_local(leaf)
-            elif not (is_array(leaf) or isinstance(leaf, (int, float, complex))):
-                problems[index] = Problem("cannot be fed", "Feed only arrays and numbers.")
-        refuse(tree, problems)
-        return structure.unflatten(leaves)
+        tree = own_parts(as_arrays(dict(feed)), self.shardings)
+        leaves = enumerate(jax.tree.leaves(tree))
+        refuse(
+            tree,
+            {
+                i: _NO_ARRAY
+                for i, x in leaves
+                if not (is_array(x) or isinstance(x, (int, float, complex)))
+            },
+        )
+        return tree
 
     def _send(self, feed: dict[str, Any]) -> Batch:
         rows = count_rows(feed, _SAME_ROWS)
@@ -112,7 +116,7 @@ class Splitter:
     def _send_list(self, feeds: list[dict[str, Any]]) -> Batch:
         _check_alike(feeds)
         rows = [count_rows({f"feed[{n}]": feed}, _SAME_ROWS) for n, feed in enumerate(feeds)]
-        structure = jax.tree.structure(feeds[0])
+        structure: Any = jax.tree.structure(feeds[0])
         columns = [list(column) for column in zip(*map(jax.tree.leaves, feeds), strict=True)]
         if len(set(rows)) == 1 and len(feeds) == self.count:
             leaves = [column if has_rows(column[0]) else column[0] for column in columns]
@@ -176,10 +180,11 @@ def _unpadded(arrays: dict[str, Any], rows: int) -> dict[str, Any]:
 
 def _check_alike(feeds: Sequence[dict[str, Any]]) -> None:
     """Refuse a list whose dicts differ in anything but their rows."""
-    first = jax.tree.leaves(feeds[0])
+    expected: Any
+    first, expected = jax.tree.flatten(feeds[0])
     for number, feed in enumerate(feeds[1:], 1):
         leaves, structure = jax.tree.flatten(feed)
-        if structure != jax.tree.structure(feeds[0]):
+        if expected != structure:
             found, needed = (", ".join(leaf_paths(x)) for x in (feed, feeds[0]))
             raise ValueError(
                 f"feed[{number}] has {found or 'nothing'}, but feed[0] has {needed or 'nothing'}. "

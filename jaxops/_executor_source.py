@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ._executor_feed import Batch, Splitter, override
-from ._feed_rows import has_rows, round_up
+from ._feed_rows import round_up
 from ._feed_thread import ReadAhead
 from ._hosts import Hosts, Offer, to_global
 from ._leaves import is_array
@@ -24,6 +24,9 @@ class Source:
         self._splitter = Splitter(mesh, route)
         self._mesh = mesh
         self._hosts = Hosts(mesh) if mesh.is_multi_process else None
+        self.multiple = self._splitter.count
+        # Whether a feed is the whole batch, and may go straight to each device.
+        self.is_plain = reader is None and not self._hosts and route == "direct"
         self._reader = None if reader is None else ReadAhead(reader, self._splitter, _DEPTH)
 
     def peek(self, feed: Any) -> tuple[dict[str, Any], tuple[int, ...]]:
@@ -64,8 +67,8 @@ class Source:
         offer, by_device = agreed
         splitter = self._splitter
         axis = self._mesh.axis_names.index(splitter.axis)
-        table = np.moveaxis(by_device.reshape(self._mesh.devices.shape), axis, 0)
-        table = table.reshape(len(table), -1)
+        grid = np.moveaxis(by_device.reshape(self._mesh.devices.shape), axis, 0)
+        table = grid.reshape(len(grid), -1)
         if (table != table[:, :1]).any():
             raise ValueError(
                 f'Processes at the same position along "{splitter.axis}" differ in their number of '
@@ -80,10 +83,6 @@ class Source:
     def _offer(self, feed: Any) -> Offer | None:
         if (batch := self._local(feed)) is None:
             return None
-        leaves, splitter = jax.tree.leaves(batch.arrays), self._splitter
-        shardings = [
-            splitter.split if has_rows(x) else splitter.whole if is_array(x) else None
-            for x in leaves
-        ]
-        numbers = [x for x in leaves if not is_array(x)]
+        shardings = self._splitter.shardings(batch.arrays)
+        numbers = [leaf for leaf in jax.tree.leaves(batch.arrays) if not is_array(leaf)]
         return Offer(batch.arrays, shardings, batch.rows, f"{sorted(batch.arrays)} {numbers}")

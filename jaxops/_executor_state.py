@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ._checks import DELETED
 from ._leaves import Problem, PyTree, is_array, refuse
 from ._move import move
 from ._placement import describe_sharding, same_placement, to_sharding
 from ._policy import Policy, Target, resolve
 
 
-def auto_mesh(mesh: Mesh | None) -> Mesh:
+def auto_mesh(mesh: Any) -> Mesh:
     """`mesh` with Auto axes, which alone allow uneven rows. By default, all devices."""
     if mesh is None:
         default: Any = next(iter(to_sharding(None).device_set))
@@ -62,6 +63,7 @@ class StatePlacer:
     def adopt(self, state: PyTree) -> tuple[PyTree, PyTree]:
         """`state` with a copy of each leaf that is out of place, and its shardings."""
         shardings = self.shardings(state)
+        structure: Any
         leaves, structure = jax.tree.flatten(state)
         strays = {}
         for index, (leaf, sharding) in enumerate(zip(leaves, shardings, strict=True)):
@@ -88,6 +90,18 @@ class StatePlacer:
         if sharding.is_fully_replicated and sharding.device_set == set(mesh.devices.flat):
             return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
         return None
+
+
+def refuse_if_donated(state: PyTree) -> None:
+    """JAX's own error names no leaf, and 0.10 crashes instead if there are several devices."""
+    leaves = jax.tree.leaves(state)
+    # A run donates all of its state, so one leaf tells.
+    if leaves and _is_deleted(leaves[0]):
+        refuse(state, {index: DELETED for index, leaf in enumerate(leaves) if _is_deleted(leaf)})
+
+
+def _is_deleted(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
 def state_type(state: PyTree) -> Hashable:

@@ -65,14 +65,14 @@ def unread(
     jaxpr = getattr(traced.jaxpr, "jaxpr", traced.jaxpr)
     _, live = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     live = live[len(live) - len(jax.tree.leaves(args)) :]
-    _, needed, _ = jax.tree.structure(args).unflatten(live)
-    if not (idle := [name for name in fed if not any(jax.tree.leaves(needed[name]))]):
+    _, flags, _ = jax.tree.unflatten(jax.tree.structure(args), live)
+    needed = {name for name in batch if any(jax.tree.leaves(flags[name]) or [True])}
+    if not (idle := [name for name in fed if name not in needed]):
         return {}
     bound = functools.partial(step, **dict(variant.static))
     seen = _lookups(bound, state, batch, extras, variant.rows)
-    known = seen | {name for name in batch if any(jax.tree.leaves(needed[name]))}
     return {
-        name: f'"{name}" was fed, but the step never reads it. It reads {names(known)}.'
+        name: f'"{name}" was fed, but the step never reads it. It reads {names(seen | needed)}.'
         for name in idle
         if name not in seen
     }

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from ._feed_rows import as_arrays, count_rows, has_rows, parts, resize, round_up, send, splits
-from ._hosts import Offer, local_part
+from ._hosts import Offer, local_part, own_parts
 from ._leaves import Problem, PyTree, is_array, refuse
 from ._placement import Pinned, misfit, replicated, to_sharding
 from ._policy import Policy, Target, resolve
@@ -32,7 +32,7 @@ class Placer:
 
     def __call__(self, batch: PyTree) -> Offer:
         """`rows` is set if they may still be dropped or padded, to suit other processes."""
-        batch, rows = as_arrays(batch), None
+        batch, rows = own_parts(as_arrays(batch), self._shardings), None
         if self._remainder == "pad":
             batch, rows = self._pad(batch)
         elif self._remainder == "drop":

@@ -34,7 +34,8 @@ def feedable(batch: Mapping[str, Any], name: str, value: PyTree) -> PyTree:
     if name not in batch:
         return value
     fed = batch[name]
-    if jax.tree.structure(fed) != jax.tree.structure(value):
+    structure: Any = jax.tree.structure(value)
+    if structure != jax.tree.structure(fed):
         given, needed = (", ".join(leaf_paths({name: tree})) for tree in (fed, value))
         raise ValueError(
             f"The feed has {given}, but the value that it replaces has {needed}. "

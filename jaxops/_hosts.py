@@ -14,7 +14,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ._feed_rows import has_rows, parts
-from ._leaves import PyTree, is_array, is_key, leaf_paths, signature
+from ._leaves import Problem, PyTree, is_array, is_key, leaf_paths, refuse, signature
+from ._placement import describe_sharding, same_placement
 
 _READY, _ENDED, _FAILED = range(3)
 
@@ -114,14 +115,35 @@ def local_part(sharding: Sharding) -> Sharding:
 def to_global(offer: Offer) -> PyTree:
     """The batch of all processes, of which `offer` is this one's part. Nothing is copied."""
     leaves, structure = jax.tree.flatten(offer.batch)
-    return structure.unflatten(
+    joined = [
         leaf if to is None else _regroup(leaf, _global_shape(leaf.shape, to), to)
         for leaf, to in zip(leaves, offer.shardings, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, joined)
 
 
-def to_local(array: jax.Array) -> jax.Array:
-    """This process's part of a global `array`. Nothing is copied."""
+def own_parts(batch: PyTree, shardings: Callable[[PyTree], list[Any]]) -> PyTree:
+    """`batch` with this process's part of each global array, which is already in its place."""
+    leaves, structure = jax.tree.flatten(batch)
+    spread = [i for i, x in enumerate(leaves) if not getattr(x, "is_fully_addressable", True)]
+    if not spread:
+        return batch
+    targets, problems = shardings(batch), {}
+    for index in spread:
+        leaf, target = leaves[index], targets[index]
+        if not leaf.ndim or same_placement(leaf.sharding, target, leaf.ndim):
+            leaves[index] = _to_local(leaf)
+        else:
+            problems[index] = Problem(
+                "cannot be fed, being laid out otherwise across processes",
+                "Give only this process's rows, or first move them with jaxops.place.",
+                f"needs {describe_sharding(target)}",
+            )
+    refuse(batch, problems)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _to_local(array: jax.Array) -> jax.Array:
     local = local_part(array.sharding)
     shard = array.sharding.shard_shape(array.shape)
     return _regroup(array, tuple(n * parts(local, axis) for axis, n in enumerate(shard)), local)

@@ -1,0 +1,232 @@
+"""Feed a step from ordinary NumPy memory, against resident data and the usual recipes."""
+
+import collections
+import itertools
+import json
+import os
+import queue
+import socket
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import flax.jax_utils
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jaxops
+
+from ._harness import Target, medians, parser, report
+
+Batch = dict[str, Any]
+WARM_UP, SPARE = 4, 4  # Steps before the clock starts, and batches still to come when it stops.
+
+
+def queue_of_two(batches: Iterable[Batch]) -> Iterator[Batch]:
+    ahead: collections.deque[Batch] = collections.deque()
+    for batch in batches:
+        ahead.append(jax.device_put(batch))
+        if len(ahead) > 2:
+            yield ahead.popleft()
+    yield from ahead
+
+
+def thread_with_device_put(batches: Iterable[Batch]) -> Iterator[Batch]:
+    ahead: queue.Queue[Batch | None] = queue.Queue(2)
+
+    def produce() -> None:
+        for batch in batches:
+            ahead.put(jax.device_put(batch))
+        ahead.put(None)
+
+    threading.Thread(target=produce, daemon=True).start()
+    return iter(ahead.get, None)
+
+
+def flax_prefetch(batches: Iterable[Batch]) -> Iterator[Batch]:
+    per_device = (jax.tree.map(lambda x: x[None], batch) for batch in batches)
+    return flax.jax_utils.prefetch_to_device(per_device, 2, jax.devices()[:1])
+
+
+def grain_device_put(batches: list[Batch]) -> Iterator[Batch]:
+    dataset = grain.MapDataset.source(batches).to_iter_dataset(grain.ReadOptions(0, 0))
+    return iter(grain.experimental.device_put(dataset, jax.devices()[0]))
+
+
+PEERS: dict[str, Callable[[list[Batch]], Iterator[Batch]]] = {
+    "NumPy into jit": iter,
+    "queue with device_put": queue_of_two,
+    "thread with device_put": thread_with_device_put,
+    "flax prefetch_to_device": flax_prefetch,
+    "grain device_put": grain_device_put,
+}
+
+
+def multiplying_step(products: int) -> Callable[[Any, Batch], Any]:
+    """Reads the whole batch, and then does `products` matrix products that depend on it."""
+
+    def step(w: Any, batch: Batch) -> Any:
+        level = batch["image"].mean(dtype=jnp.float32) + batch["label"].mean()
+        start = w + (level / 1e6).astype(w.dtype)
+        return jax.lax.fori_loop(0, products, lambda _, h: jnp.tanh(h @ w), start), {}
+
+    return step
+
+
+def seconds_per_step(advance: Callable[[Any], Any], w: Any, steps: int) -> float:
+    for _ in range(WARM_UP):
+        w = advance(w)
+    w.block_until_ready()
+    start = time.perf_counter()
+    for _ in range(steps):
+        w = advance(w)
+    w.block_until_ready()
+    return (time.perf_counter() - start) / steps
+
+
+def one_device() -> Mesh:
+    return Mesh(np.array(jax.devices()[:1]), "data")
+
+
+def feeding(
+    step: Any, w: np.ndarray, pool: list[Batch], steps: int
+) -> dict[str, Callable[[], float]]:
+    """A trial for each way to feed `step`, all from the same arrays in turn."""
+    jitted = jax.jit(step, donate_argnums=0)
+    batches = list(itertools.islice(itertools.cycle(pool), WARM_UP + steps + SPARE))
+    resident = jaxops.copy(pool[0])
+
+    def loop(recipe: Callable[[list[Batch]], Iterator[Batch]]) -> float:
+        feed = recipe(batches)
+        seconds = seconds_per_step(lambda w: jitted(w, next(feed))[0], jnp.array(w), steps)
+        jax.block_until_ready(list(feed))  # So that no upload runs into the next trial.
+        return seconds
+
+    # One executor a route, so that it compiles once. Its reader has the batches of every trial.
+    def reading(route: Any) -> Callable[[], float]:
+        executor = jaxops.ParallelExecutor(step, one_device(), None, itertools.cycle(pool), route)
+
+        def trial() -> float:
+            return seconds_per_step(lambda w: executor.run(w)[0], executor.place(w), steps)
+
+        return trial
+
+    recipes = {
+        "resident": lambda batches: iter([resident] * len(batches)),
+        "prefetch": jaxops.prefetch,
+    }
+    trials = {name: partial(loop, recipe) for name, recipe in (recipes | PEERS).items()}
+    return trials | {f"executor, {route}": reading(route) for route in ("direct", "first_device")}
+
+
+def products_per_second(w: np.ndarray, batch: Batch) -> float:
+    jitted, resident = jax.jit(multiplying_step(50), donate_argnums=0), jaxops.copy(batch)
+    return 50 / seconds_per_step(lambda w: jitted(w, resident)[0], jnp.array(w), 20)
+
+
+def call_overhead(leaves: int, calls: int) -> dict[str, dict[str, float]]:
+    """The microseconds until `run`, or the same jitted step, returns to an idle device's host."""
+
+    def step(state: Any, batch: Batch) -> Any:
+        loss = (batch["x"].mean(1) * batch["y"]).mean()
+        return jax.tree.map(lambda w: w - loss, state), {"loss": loss}
+
+    executor, jitted = jaxops.ParallelExecutor(step, one_device()), jax.jit(step, donate_argnums=0)
+    state = executor.place({f"w{n}": np.ones(256, np.float32) for n in range(leaves)})
+
+    def host_seconds(call: Callable[..., Any], batch: Batch) -> float:
+        nonlocal state
+        start = time.perf_counter()
+        result = call(state, batch)
+        elapsed = time.perf_counter() - start
+        state = jax.block_until_ready(result)[0]
+        return elapsed
+
+    on_host = {"x": np.ones((64, 64), np.float32), "y": np.ones(64, np.int32)}
+    resident = jaxops.copy(on_host, NamedSharding(executor.mesh, PartitionSpec("data")))
+    figures = {}
+    for name, batch in ("resident feed", resident), ("16 KiB NumPy feed", on_host):
+        ways = {"by hand": jitted, "run": partial(executor.run, fetch=["loss"])}
+        trials = {way: partial(host_seconds, call, batch) for way, call in ways.items()}
+        figures[name] = {way: 1e6 * seconds for way, seconds in medians(trials, calls).items()}
+    return figures
+
+
+def agreement_cost(steps: int) -> dict[str, float]:
+    """Run `agreeing_process` in two CPU processes on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "XLA_FLAGS": ""}
+    script = "from benchmarks.feed import agreeing_process; agreeing_process({}, {}, {})"
+    commands = [[sys.executable, "-c", script.format(port, n, steps)] for n in range(2)]
+    with subprocess.Popen(commands[1], env=env, stdout=subprocess.DEVNULL) as other:
+        try:
+            output = subprocess.check_output(commands[0], env=env, timeout=240)
+        finally:
+            other.kill()
+    return json.loads(output.splitlines()[-1])
+
+
+def agreeing_process(port: int, process: int, steps: int) -> None:
+    """Print the microseconds in `next`, with a batch ready, for a local and a global placement."""
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    batches, figures = [{"x": np.ones((4, 8)), "y": np.ones(4)}] * steps, {}
+    for name, devices in ("one process", jax.local_devices()), ("two processes", jax.devices()):
+        to = NamedSharding(Mesh(np.array(devices), "data"), PartitionSpec("data"))
+        feed = jaxops.prefetch(batches, to, depth=steps + 1)
+        time.sleep(0.005 * steps)  # The thread reads all, and so stays out of the figure.
+        times = [time.perf_counter() for _ in feed]
+        figures[name] = 1e6 * statistics.median(np.diff(times))
+    print(json.dumps(figures))
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--repeats", type=int, default=5, help="trials of each way to feed")
+    args = options.parse_args()
+    width, row_bytes, repeats = (64, 64, 1) if args.quick else (4096, 2**17, args.repeats)
+    rng = np.random.default_rng(0)
+    w = (rng.normal(size=(width, width)) / width**0.5).astype(jnp.bfloat16)
+    # Eight batches of 38 MiB, which is more than a processor's cache holds.
+    pool = [
+        {
+            "image": rng.integers(256, size=(304, row_bytes), dtype="u1"),
+            "label": np.arange(304, dtype="i4"),
+        }
+        for _ in range(8)
+    ]
+    rate = products_per_second(w, pool[0])
+    targets, figures = [], {}
+    for ms, steps in (2, 100), (5, 60), (20, 20):
+        step = multiplying_step(max(round(rate * ms / 1000), 1))
+        trials = feeding(step, w, pool, 2 if args.quick else steps)
+        times = {name: 1e3 * seconds for name, seconds in medians(trials, repeats).items()}
+        figures[f"ms a step, for a {ms} ms step"] = times
+        lead = min(times[name] for name in PEERS) / times["prefetch"]
+        targets.append(Target(f"{ms} ms step, against the best peer", lead, 1.3 if ms == 2 else 1))
+        if ms == 5:
+            share = 100 * times["resident"] / times["prefetch"]
+            targets.append(Target("5 ms step, against resident data", share, 95, "%"))
+    for name, times in call_overhead(*((5, 5) if args.quick else (500, 300))).items():
+        figures[f"us a call, with a {name}"] = times
+        extra = times["run"] - times["by hand"]
+        targets.append(Target(f"run against jit, {name}", extra, 50, "us", at_most=True))
+    figures["us in next, on the CPU"] = agreement_cost(5 if args.quick else 200)
+    for title, row in figures.items():
+        print(title, *(f"  {name:24} {value:9.2f}" for name, value in row.items()), sep="\n")
+    report("feed", args.out, targets, figures)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Small NumPy feeds, which a compiled step uploads in less time than one `device_put` takes.
+
+They go to the executable that `jit` made for the same batch on the devices. Given to `jit` itself,
+they would have other types, and compile the step a second time.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ._blocks import SMALL
+from ._checks import numpy_problems
+from ._feed_rows import resize, round_up
+from ._upload import narrowed
+
+
+def small_feed_type(feed: Any) -> Hashable | None:
+    """The names, shapes and dtypes of a dict of small NumPy arrays and numbers; else `None`."""
+    if type(feed) is not dict or not feed:
+        return None
+    types: list[Any] = []
+    nbytes = 0
+    for name, leaf in feed.items():
+        if type(leaf) is np.ndarray or isinstance(leaf, np.number):
+            types.append((name, leaf.shape, leaf.dtype))
+            nbytes += leaf.nbytes
+        elif type(leaf) in (int, float, bool):
+            types.append((name, type(leaf)))
+        else:
+            return None
+    return tuple(types) if nbytes <= SMALL else None
+
+
+class Shortcut:
+    """Repeats a call that was checked in full, for feeds of the same `small_feed_type`."""
+
+    def __init__(self, compiled: Any, feed: dict[str, Any], multiple: int) -> None:
+        self._compiled = compiled
+        arrays = {name: x for name, x in feed.items() if isinstance(x, (np.ndarray, np.number))}
+        self._dtypes = {name: narrowed(array.dtype) for name, array in arrays.items()}
+        rows = next((np.size(array, 0) for array in arrays.values() if array.ndim), 0)
+        self._padded_rows = round_up(rows, multiple) if rows % multiple else None
+
+    def __call__(self, state: Any, feed: dict[str, Any], extras: dict[str, Any]) -> Any:
+        """The step's result, or `None` if the call must be checked in full again."""
+        batch = dict(feed)
+        for name, dtype in self._dtypes.items():
+            if (array := feed[name]).dtype != dtype and numpy_problems([np.asarray(array)], [0]):
+                return None
+            batch[name] = np.array(array, dtype)  # JAX may read it after the call has returned.
+            if self._padded_rows:
+                batch[name] = resize(batch[name], self._padded_rows)
+        try:
+            with jax.transfer_guard_host_to_device("allow"):  # The user asked for this transfer.
+                return self._compiled(state, batch, **extras)
+        except (TypeError, ValueError):  # The state or the extras changed their type or place.
+            return None
