@@ -318,4 +318,4 @@ def test_a_gpu_equals_plain_jit_from_a_reader(route):
         executor = ParallelExecutor(train, reader=batches, route=route)
         assert executor.audit(executor.place(initial())).findings == []
         state = assert_equals_one_device(executor, batches, [None, None])
-    assert {leaf.devices().pop().platform for leaf in jax.tree.leaves(state)} == {"gpu"}
+    assert {d.platform for leaf in jax.tree.leaves(state) for d in leaf.devices()} == {"gpu"}
