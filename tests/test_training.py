@@ -1,0 +1,167 @@
+"""`jaxops-train` as a user meets it. The other trainer tests take their helpers from here."""
+
+import json
+import os
+import subprocess
+import sys
+
+import matplotlib.image
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from jaxops.training.cli import app
+from jaxops.training.models import MODELS, Architecture
+from jaxops.training.plot import plot
+
+# One block with every kind of layer, which compiles quickly.
+TINY = Architecture((1,), stem=4, width=8, features=16, groups=2, squeeze=True)
+
+
+@pytest.fixture(autouse=True)
+def tiny_model(monkeypatch):
+    monkeypatch.setitem(MODELS, "tiny", TINY)
+
+
+def invoke(*flags):
+    """The command in this process, which has four CPU devices."""
+    return CliRunner().invoke(app, list(map(str, flags)), catch_exceptions=False)
+
+
+def refusal(*flags):
+    result = invoke(*flags)
+    assert result.exit_code == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def launch(*flags, devices=1, before="", platform="cpu"):
+    """The command in a process of its own, after the statements in `before`."""
+    program = (
+        "from jaxops.training.models import MODELS, Architecture\n"
+        f"MODELS['tiny'] = {TINY}\n{before}\n"
+        "from jaxops.training.__main__ import main\nmain()"
+    )
+    xla = f"--xla_force_host_platform_device_count={devices}"
+    return subprocess.Popen(
+        [sys.executable, "-c", program, *map(str, flags)],
+        env=os.environ | {"XLA_FLAGS": xla, "JAX_PLATFORMS": platform},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    with process:
+        try:
+            stdout, stderr = process.communicate(timeout=280)
+        finally:
+            process.kill()
+    assert process.returncode == status, stderr
+    return stdout, stderr
+
+
+def summary(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def checkpoints(out):
+    return {path.name for path in (out / "checkpoints").iterdir()}
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda,cpu", marks=pytest.mark.gpu)])
+def test_the_default_run_learns_digits(tmp_path, platform):
+    stdout, _ = finish(launch("--out", tmp_path, platform=platform))
+    result, rows = summary(tmp_path), metrics(tmp_path)
+    assert result["test_accuracy"] >= 0.97
+    assert (result["test_rows"], result["steps"]) == (360, 400)
+    assert (result["device"] == "cpu") == (platform == "cpu")
+    assert result["images_per_second"] > 0
+    assert [row["step"] for row in rows] == list(range(1, 401))
+    assert result["final_loss"] == rows[-1]["loss"] < rows[0]["loss"]
+    norms = np.array([row["weight_norm"] for row in rows])
+    drops = np.flatnonzero(np.isclose(norms[1:] / norms[:-1], 0.9, atol=0.01)) + 2
+    assert result["firings"] == list(drops) == [100, 200, 300, 400]
+    assert checkpoints(tmp_path) == {"0", "200", "400"}
+    assert matplotlib.image.imread(tmp_path / "plot.png").std() > 0
+    # Any finding of the audit would be printed between these.
+    start, first, _, end = stdout.splitlines()
+    assert start.startswith("Training small on digits")
+    assert all(word in first for word in ("step 200/400", "loss", "images/s", "left"))
+    assert end.startswith("Test accuracy")
+
+
+def test_without_the_extra_it_says_what_to_install():
+    program = (
+        "import sys; sys.modules.update(flax=None, typer=None)\n"
+        "from jaxops.training.__main__ import main; main()"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert 'pip install "jaxops[train]"' in line
+
+
+def test_help_is_enough_to_start():
+    result = invoke("--help")
+    assert result.exit_code == 0
+    assert all(
+        word in result.stdout
+        for word in ("x_train", "IDX", "summary.json", *MODELS)
+        if word != "tiny"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--model", "resnet51"),
+        ("--data", "digit"),
+        ("--steps", 0),
+        ("--batch-size", -1),
+        ("--learning-rate", "nan"),
+        ("--seed", -1),
+        ("--stepsize", 0),
+        ("--scale", "inf"),
+        ("--upper-bound-iter", -1),
+        ("--checkpoint-every", 0),
+        ("--coordinator", "127.0.0.1"),
+        ("--num-processes", 2),
+    ],
+)
+def test_a_bad_flag_is_named_and_nothing_is_written(tmp_path, flag, value):
+    assert flag in refusal(flag, value, "--out", tmp_path / "run")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("resume", [[], ["--resume"]])
+def test_results_without_a_checkpoint_are_not_overwritten(tmp_path, resume):
+    (tmp_path / "summary.json").write_text("{}")
+    assert "another --out" in refusal("--out", tmp_path, *resume)
+    assert contents(tmp_path) == {tmp_path / "summary.json": b"{}"}
+
+
+def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(tmp_path):
+    flags = ["--model", "tiny", "--stepsize", 5, "--scale", 9e18, "--checkpoint-every", 1]
+    assert "step 5 is not finite" in refusal("--out", tmp_path, *flags)
+    assert checkpoints(tmp_path) == {"2", "3", "4"}
+    assert [row["step"] for row in metrics(tmp_path)] == [1, 2, 3, 4]
+    assert not (tmp_path / "summary.json").exists()
+
+
+def test_the_plot_shows_each_metric_and_each_firing():
+    rows = [{"step": n, "loss": 1 / n, "accuracy": n / 9, "weight_norm": n} for n in range(1, 8)]
+    settings = {"model": "small", "data": "a/$b.npz", "scale": 0.5}
+    figure = plot(rows, {"settings": settings, "firings": [3, 6], "steps": 7, "test_accuracy": 0.5})
+    for axes, name in zip(figure.axes, ("loss", "accuracy", "weight_norm"), strict=True):
+        assert list(axes.lines[0].get_ydata()) == [row[name] for row in rows]
+        assert [segment[0, 0] for segment in axes.collections[0].get_segments()] == [3, 6]

@@ -1,0 +1,162 @@
+"""Checkpoints that a kill cannot damage: a folder named by its step is always complete."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import orbax.checkpoint as ocp
+
+import jaxops
+
+from .data import BUILT_IN, Dataset
+from .outputs import METRICS, PLOT, SUMMARY, Progress
+from .settings import RunError, Settings, flag
+from .step import State
+
+FORMAT = 1
+KEEP = 3
+_FOLDER = "checkpoints"
+
+
+def settings_for(out: Path, typed: dict[str, Any], resume: bool) -> Settings:
+    """The settings of a run in `out`, given the flags that were typed. It writes nothing.
+
+    Raises:
+        RunError: If that would overwrite a run, or contradict the one that it resumes.
+    """
+    if typed.get("data", "digits") not in BUILT_IN:
+        typed = typed | {"data": str(Path(typed["data"]).absolute())}
+    if not (saved := _saved(out / _FOLDER)):
+        # A run writes a checkpoint first, so one that was killed before it has left none of these.
+        if found := [name for name in (SUMMARY, METRICS, PLOT) if (out / name).exists()]:
+            raise RunError(f"{out} holds {found[0]} but no checkpoint. Choose another --out.")
+        return Settings(**typed)
+    if not resume:
+        raise RunError(f"{out} already holds a run. Add --resume, or choose another --out.")
+    old = _record(saved[-1])["settings"]
+    # The data may have moved, so its checksum is compared instead.
+    free = {"data", "steps"} if typed.get("steps", 0) > old["steps"] else {"data"}
+    if clashes := [name for name in typed if name not in free and typed[name] != old[name]]:
+        changes = "; ".join(f"{flag(name)} {old[name]}, not {typed[name]}" for name in clashes)
+        raise RunError(
+            f"{saved[-1]} was trained with {changes}. Resume without that, or choose another --out."
+        )
+    return Settings(**old | typed)
+
+
+class Checkpoints:
+    """Saves a run under `out/checkpoints/STEP`. Leaving its `with` block waits for the last save.
+
+    Under `jax.distributed`, every process makes the same calls, on a shared file system.
+    """
+
+    def __init__(self, out: Path, settings: Settings, data: Dataset) -> None:
+        self._folder = (out / _FOLDER).absolute()
+        mean, deviation = data.moments
+        self._constants: dict[str, Any] = {
+            "format": FORMAT,
+            "settings": dataclasses.asdict(settings),
+            "data": {
+                "checksum": data.checksum,
+                "image_shape": data.x_train.shape[1:],
+                "classes": data.classes,
+                "mean": mean,
+                "deviation": deviation,
+            },
+        }
+        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finish()
+        self._orbax.close()
+
+    def restore_or_start(self, initial: State, policy: jaxops.Policy) -> tuple[State, Progress]:
+        """The latest checkpoint, placed by `policy`. Without one, `initial` is saved as step 0."""
+        if not (saved := _saved(self._folder)):
+            state, progress = jaxops.place(initial, policy), Progress()
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self.save(state, progress)
+            self._finish()
+            return state, progress
+        path, record = saved[-1], _record(saved[-1])
+        if record["data"]["checksum"] != self._constants["data"]["checksum"]:
+            raise RunError(
+                f"{path} was trained on other data than --data "
+                f"{self._constants['settings']['data']} now holds. "
+                f"Give the data that was in {record['settings']['data']}, or choose another --out."
+            )
+        target = jax.tree.map(
+            lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=to),
+            initial,
+            policy.shardings(initial),
+        )
+        try:
+            arrays = self._restore(path, _by_path(target))
+        except (OSError, ValueError, KeyError) as error:
+            raise _damaged(path, error) from error
+        state = jax.tree.unflatten(jax.tree.structure(initial), arrays)
+        return state, Progress(**record["progress"])
+
+    def save(self, state: State, progress: Progress) -> None:
+        """Start to write a checkpoint. Once this returns, `state` may be donated."""
+        self._finish()
+        record = self._constants | {"progress": dataclasses.asdict(progress)}
+        items = {"state": ocp.args.StandardSave(_by_path(state)), "run": ocp.args.JsonSave(record)}
+        self._orbax.save(self._folder / str(progress.step), args=ocp.args.Composite(**items))
+
+    def _restore(self, path: Path, target: dict[str, Any]) -> list[jax.Array]:
+        with ocp.StandardCheckpointer() as reader:
+            stored = reader.metadata(path / "state").item_metadata
+            if stored is None:
+                raise ValueError("its arrays have no index")
+            # Orbax would cast a wrong dtype without a word.
+            found, wanted = (
+                {(name, leaf.shape, leaf.dtype) for name, leaf in tree.items()}
+                for tree in (stored.tree, target)
+            )
+            if found != wanted:
+                raise ValueError(f"it differs from the model in {min(found ^ wanted)[0]}")
+            arrays = reader.restore(path / "state", target)
+        return [arrays[name] for name in target]
+
+    def _finish(self) -> None:
+        self._orbax.wait_until_finished()
+        if jax.process_index() == 0:
+            for path in _saved(self._folder)[:-KEEP]:
+                path.rename(path.with_suffix(".old"))  # Atomic, unlike deleting.
+            for path in self._folder.glob("[0-9]*.old"):
+                shutil.rmtree(path)
+
+
+def _saved(folder: Path) -> list[Path]:
+    """Complete checkpoints, oldest first. Orbax writes under another name, and then renames."""
+    paths = [path for path in folder.glob("[0-9]*") if path.name.isdecimal()]
+    return sorted(paths, key=lambda path: int(path.name))
+
+
+def _by_path(state: State) -> dict[str, Any]:
+    """Flat names, so that the format does not depend on optax's classes."""
+    pairs = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in pairs}
+
+
+def _record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((path / "run" / "metadata").read_text())
+        version = record["format"]
+    except (OSError, ValueError, KeyError) as error:
+        raise _damaged(path, error) from error
+    if version != FORMAT:
+        raise RunError(f"{path} has format {version}, but this jaxops reads {FORMAT}. Upgrade it.")
+    return record
+
+
+def _damaged(path: Path, error: Exception) -> RunError:
+    cause = str(error).partition("\n")[0][:200]
+    return RunError(f"{path} cannot be restored ({cause}). Remove it to resume from an older one.")

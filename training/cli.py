@@ -1,0 +1,115 @@
+"""The flags of `jaxops-train`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+
+from .checkpoints import settings_for
+from .loop import train
+from .models import MODELS
+from .settings import RunError, Settings
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+_TRAINING, _SCALE, _RUN, _PROCESSES = "Training", "WeightScale", "Outputs", "Several processes"
+
+
+def _flag(panel: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel=panel)
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    data: Annotated[
+        str,
+        _flag(
+            _TRAINING,
+            "SOURCE",
+            "digits, synthetic (ImageNet-shaped noise), an .npz with x_train, y_train, x_test and "
+            "y_test, or a folder of IDX files like MNIST's.",
+        ),
+    ] = Settings.data,
+    model: Annotated[str, _flag(_TRAINING, "NAME", f"{', '.join(MODELS)}.")] = Settings.model,
+    steps: Annotated[int, _flag(_TRAINING, "N", "Updates in the whole run.")] = Settings.steps,
+    batch_size: Annotated[
+        int, _flag(_TRAINING, "N", "Images in a step, over all devices.")
+    ] = Settings.batch_size,
+    learning_rate: Annotated[
+        float, _flag(_TRAINING, "X", "Adam's peak rate, between a warm-up and a cosine decay.")
+    ] = Settings.learning_rate,
+    seed: Annotated[
+        int, _flag(_TRAINING, "N", "Decides the first weights, the batches and dropout.")
+    ] = Settings.seed,
+    stepsize: Annotated[
+        int, _flag(_SCALE, "N", "Multiply the kernels after every N steps.")
+    ] = Settings.stepsize,
+    scale: Annotated[
+        float, _flag(_SCALE, "X", "The multiplier. 1 turns WeightScale off.")
+    ] = Settings.scale,
+    upper_bound_iter: Annotated[
+        int | None, _flag(_SCALE, "N", "Only fire before step N. By default there is no bound.")
+    ] = Settings.upper_bound_iter,
+    out: Annotated[
+        Path, _flag(_RUN, "DIR", "For summary.json, metrics.jsonl, plot.png and checkpoints/.")
+    ] = Path("out"),
+    checkpoint_every: Annotated[
+        int, _flag(_RUN, "N", "Steps between checkpoints. The latest three are kept.")
+    ] = 200,
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume",
+            help="Continue the run in --out, with its own settings. A larger --steps extends it.",
+            rich_help_panel=_RUN,
+        ),
+    ] = False,
+    coordinator: Annotated[
+        str | None, _flag(_PROCESSES, "HOST:PORT", "Where process 0 listens for the others.")
+    ] = None,
+    num_processes: Annotated[int | None, _flag(_PROCESSES, "N", "How many there are.")] = None,
+    process_id: Annotated[int | None, _flag(_PROCESSES, "N", "Which this is, from 0.")] = None,
+) -> None:
+    """Train an image classifier on all of this machine's GPUs, or else on its CPU.
+
+    With no flags it learns scikit-learn's digits, in about a minute on two cores. More examples:
+
+    \b
+      jaxops-train --data images.npz --steps 5000 --out out/first
+      jaxops-train --out out/first --resume
+      jaxops-train --data synthetic --model resnet50 --batch-size 256
+    """
+    typed = {
+        field.name: context.params[field.name]
+        for field in dataclasses.fields(Settings)
+        if getattr(context.get_parameter_source(field.name), "name", None) == "COMMANDLINE"
+    }
+    try:
+        if checkpoint_every < 1:
+            raise RunError(f"--checkpoint-every is {checkpoint_every}. It must be at least 1.")
+        settings = settings_for(out, typed, resume)
+        if (coordinator, num_processes, process_id) != (None, None, None):
+            _join(coordinator, num_processes, process_id)
+        train(settings, out, checkpoint_every)
+    except (RunError, OSError) as error:
+        typer.echo(f"jaxops-train: {' '.join(str(error).splitlines())}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _join(coordinator: str | None, count: int | None, index: int | None) -> None:
+    host, _, port = (coordinator or "").rpartition(":")
+    if not (host and port.isdecimal()) or count is None or index is None or not 0 <= index < count:
+        raise RunError(
+            "Several processes need all of --coordinator HOST:PORT, --num-processes N and a "
+            "--process-id from 0 to N - 1."
+        )
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,  # JAX's default is every interface.
+    )

@@ -1,0 +1,102 @@
+"""Data sets in host memory, and their batches."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxops
+
+from . import files
+
+Batch = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Images of [rows, height, width, channels], uint8 where they can be, and int32 labels."""
+
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+
+    @property
+    def classes(self) -> int:
+        return int(max(self.y_train.max(), self.y_test.max())) + 1
+
+    @functools.cached_property
+    def moments(self) -> tuple[float, float]:
+        """The mean and deviation of training pixels, from rows spread over the set."""
+        sample = self.x_train[:: 1 + self.x_train.size // 2**23]
+        return float(sample.mean(dtype=np.float64)), float(sample.std(dtype=np.float64)) or 1.0
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        """Tells a resumed run whether this is its data, wherever the files now are."""
+        arrays = (self.x_train, self.y_train, self.x_test, self.y_test)
+        return functools.reduce(lambda value, array: zlib.crc32(array.data, value), arrays, 0)
+
+    def train_batches(self, size: int, seed: int, position: int = 0) -> Iterator[Batch]:
+        """This process's share of endless batches, after the first `position` rows.
+
+        Each epoch's order follows from the seed alone, so resuming replays nothing. The images
+        are gathered straight into one pinned buffer, so use each batch before taking the next.
+        """
+        shape = (len(_own(np.arange(size))), *self.x_train.shape[1:])
+        images = jaxops.pinned_empty(shape, self.x_train.dtype)
+        epoch, offset = divmod(position, len(self.y_train))
+        order = np.empty(0, np.intp)
+        while True:
+            while len(order) < offset + size:
+                shuffled = np.random.default_rng([seed, epoch]).permutation(len(self.y_train))
+                order, epoch = np.concatenate([order, shuffled]), epoch + 1
+            rows = _own(order[offset : offset + size])
+            order, offset = order[offset + size :], 0
+            np.take(self.x_train, rows, 0, images, mode="clip")  # "raise" would copy them twice.
+            yield {"image": images, "label": self.y_train[rows]}
+
+    def test_batches(self, size: int) -> Iterator[Batch]:
+        """This process's share of the test set. Label -1, which no output matches, is padding."""
+        count = len(self.y_test)
+        for start in range(0, count, size):
+            rows = _own(np.arange(start, start + size))
+            labels = np.where(rows < count, self.y_test[rows % count], -1)
+            yield {"image": self.x_test[rows % count], "label": labels}
+
+
+def load(source: str) -> Dataset:
+    """`"digits"`, `"synthetic"`, or the path of an `.npz` file or a folder of IDX files."""
+    return BUILT_IN[source]() if source in BUILT_IN else Dataset(**files.read(Path(source)))
+
+
+def _digits() -> Dataset:
+    """scikit-learn's 8 x 8 digits. The same stratified fifth is held out whatever the seed."""
+    from sklearn.datasets import load_digits  # Slow to import, and needed only here.
+    from sklearn.model_selection import train_test_split
+
+    digits = load_digits()
+    x, y = digits.images[..., None].astype(np.uint8), digits.target.astype(np.int32)
+    x_train, x_test, y_train, y_test = train_test_split(
+        x, y, test_size=0.2, stratify=y, random_state=0
+    )
+    return Dataset(x_train, y_train, x_test, y_test)
+
+
+def _synthetic() -> Dataset:
+    """Noise with ImageNet's shape and 1,000 classes: it measures speed, and teaches nothing."""
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 256, (1000 + 32, 224, 224, 3), np.uint8)
+    y = np.arange(len(x), dtype=np.int32) % 1000
+    return Dataset(x[:1000], y[:1000], x[1000:], y[1000:])
+
+
+BUILT_IN = {"digits": _digits, "synthetic": _synthetic}
+
+
+def _own(rows: np.ndarray) -> np.ndarray:
+    return np.array_split(rows, jax.process_count())[jax.process_index()]

@@ -1,0 +1,60 @@
+"""The training loop: state placed by a policy, batches fed ahead, and a counter on the host."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+
+from .checkpoints import Checkpoints
+from .data import Dataset, load
+from .outputs import Log, say, summarise
+from .settings import Settings
+from .step import Learner, State
+
+
+def train(settings: Settings, out: Path, checkpoint_every: int) -> None:
+    """Train up to `settings.steps`, from the latest checkpoint in `out` if there is one."""
+    data = load(settings.data)
+    learner = Learner(settings, data)
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    policy = jaxops.Policy(default=P(), mesh=mesh)  # Add rules here to shard some of the state.
+
+    with Checkpoints(out, settings, data) as checkpoints:
+        state, progress = checkpoints.restore_or_start(learner.initial_state(), policy)
+        say(
+            f"Training {settings.model} on {settings.data} ({len(data.y_train):,} images) from "
+            f"step {progress.step} to {settings.steps}, on {mesh.size} x "
+            f"{jax.devices()[0].device_kind}. Compiling first."
+        )
+        counter = jaxops.IterationCounter(progress.step, to=policy)
+        batches = data.train_batches(settings.batch_size, settings.seed, progress.position)
+
+        with jaxops.ParallelExecutor(learner.train_step, mesh, policy, reader=batches) as executor:
+            # This compiles the step, and names any array or line that would make it slow.
+            report = executor.audit(state, iteration=next(jaxops.IterationCounter(to=policy)))
+            if report.findings:
+                say(str(report))
+
+            with Log(out, settings, progress) as log:
+                for step in range(progress.step + 1, settings.steps + 1):
+                    state, outputs = executor.run(state, iteration=next(counter))
+                    log.add(outputs)
+                    if step % checkpoint_every == 0 or step == settings.steps:
+                        progress = log.flush()  # Raises before a state that is not finite is saved.
+                        checkpoints.save(state, progress)
+
+    correct = count_correct(learner, state, data, mesh)
+    summarise(out, settings, progress, correct, len(data.y_test))
+
+
+def count_correct(learner: Learner, state: State, data: Dataset, mesh: Mesh) -> int:
+    """How many test images the model classifies correctly."""
+    size = learner.settings.batch_size + -learner.settings.batch_size % mesh.size
+    test_step = jax.jit(learner.test_step)
+    with jaxops.prefetch(data.test_batches(size), to=NamedSharding(mesh, P("data"))) as batches:
+        counts = [test_step(state, batch) for batch in batches]
+    return int(sum(jaxops.to_numpy(counts)))

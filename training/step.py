@@ -1,0 +1,111 @@
+"""The state of a run, and the pure functions, written for one device, that train and test it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import jaxops
+
+from .data import Dataset
+from .models import MODELS, Network
+from .settings import Settings
+
+LABEL_SMOOTHING = 0.1
+
+# "params", "means", "variances", "opt_state" and "key". Plain dicts keep checkpoints readable
+# whatever becomes of flax's own classes.
+State = dict[str, Any]
+Arrays = dict[str, jax.Array]
+
+
+class Learner:
+    """A model and its optimizer. It holds no array: the steps take all state, and return it."""
+
+    def __init__(self, settings: Settings, data: Dataset) -> None:
+        self.settings = settings
+        self.mean, self.deviation = data.moments
+        dtype = jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32
+        self.build = functools.partial(
+            Network, MODELS[settings.model], data.x_train.shape[1:], data.classes, dtype
+        )
+        self.graph = nnx.graphdef(nnx.eval_shape(lambda: self.build(np.random.default_rng(0))))
+        rate = optax.warmup_cosine_decay_schedule(
+            0.0, settings.learning_rate, settings.steps // 10, settings.steps
+        )
+        self.optimizer = jaxops.with_weight_scale(
+            optax.adam(rate),
+            stepsize=settings.stepsize,
+            scale=settings.scale,
+            upper_bound_iter=settings.upper_bound_iter,
+            mask=_kernels,
+        )
+
+    def initial_state(self) -> State:
+        state = _variables(self.build(np.random.default_rng(self.settings.seed)))
+        key = jax.random.key_data(jax.random.key(self.settings.seed))
+        return state | {"opt_state": jax.jit(self.optimizer.init)(state["params"]), "key": key}
+
+    def train_step(self, state: State, batch: Arrays, iteration: Any) -> tuple[State, Arrays]:
+        key, dropout_key = jax.random.split(jax.random.wrap_key_data(state["key"]))
+
+        def objective(params: Any) -> tuple[jax.Array, tuple[jax.Array, State]]:
+            model = self.model(state | {"params": params})
+            logits = model(self.standardise(batch["image"]), dropout_key)
+            targets = jax.nn.one_hot(batch["label"], logits.shape[1])
+            targets = optax.smooth_labels(targets, LABEL_SMOOTHING)
+            return optax.softmax_cross_entropy(logits, targets).mean(), (logits, _variables(model))
+
+        (loss, (logits, new)), grads = jax.value_and_grad(objective, has_aux=True)(state["params"])
+        updates, opt_state = self.optimizer.update(
+            grads, state["opt_state"], state["params"], iteration=iteration
+        )
+        # A scaled kernel scales its outputs. Their running statistics follow at once, or a model
+        # that is tested just after a firing would be normalised wrongly.
+        follow = functools.partial(
+            jaxops.apply_weight_scale,
+            stepsize=self.settings.stepsize,
+            upper_bound_iter=self.settings.upper_bound_iter,
+        )
+        state = {
+            "params": optax.apply_updates(state["params"], updates),
+            "means": follow(new["means"], iteration, scale=self.settings.scale),
+            "variances": follow(new["variances"], iteration, scale=self.settings.scale**2),
+            "opt_state": opt_state,
+            "key": jax.random.key_data(key),
+        }
+        kernels = [leaf for leaf in jax.tree.leaves(state["params"]) if _kernels(leaf)]
+        return state, {
+            "loss": loss,
+            "accuracy": jnp.mean(logits.argmax(1) == batch["label"]),
+            "weight_norm": optax.tree.norm(kernels),
+            "scale": follow(jnp.ones(()), iteration, scale=self.settings.scale),  # Or 1, if idle.
+        }
+
+    def test_step(self, state: State, batch: Arrays) -> jax.Array:
+        """How many of the batch's images are classified correctly."""
+        model = self.model(state)
+        model.eval()
+        logits = model(self.standardise(batch["image"]))
+        return jnp.sum(logits.argmax(1) == batch["label"])
+
+    def model(self, state: State) -> Network:
+        return nnx.merge(self.graph, state["params"], state["means"], state["variances"])
+
+    def standardise(self, images: jax.Array) -> jax.Array:
+        """This happens on the device, so that images cross the link as bytes."""
+        return (images.astype(jnp.float32) - self.mean) / self.deviation
+
+
+def _variables(model: Network) -> State:
+    parts = nnx.state(model, nnx.Param, nnx.PathContains("mean"), nnx.PathContains("variance"))
+    return dict(zip(("params", "means", "variances"), map(nnx.to_pure_dict, parts), strict=True))
+
+
+def _kernels(params: Any) -> Any:
+    """WeightScale's mask. Biases and normalisation scales are left alone, as by weight decay."""
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
