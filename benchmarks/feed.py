@@ -208,23 +208,26 @@ def main() -> None:
     ]
     rate = products_per_second(w, pool[0])
     targets, figures = [], {}
+
+    def show(title: str, row: dict[str, float]) -> None:
+        figures[title] = row
+        print(title, *(f"  {name:24} {x:9.2f}" for name, x in row.items()), sep="\n", flush=True)
+
     for ms, steps in (2, 100), (5, 60), (20, 20):
         step = multiplying_step(max(round(rate * ms / 1000), 1))
         trials = feeding(step, w, pool, 2 if args.quick else steps)
         times = {name: 1e3 * seconds for name, seconds in medians(trials, repeats).items()}
-        figures[f"ms a step, for a {ms} ms step"] = times
+        show(f"ms a step, for a {ms} ms step", times)
         lead = min(times[name] for name in PEERS) / times["prefetch"]
         targets.append(Target(f"{ms} ms step, against the best peer", lead, 1.3 if ms == 2 else 1))
         if ms == 5:
             share = 100 * times["resident"] / times["prefetch"]
             targets.append(Target("5 ms step, against resident data", share, 95, "%"))
     for name, times in call_overhead(*((5, 5) if args.quick else (500, 300))).items():
-        figures[f"us a call, with a {name}"] = times
+        show(f"us a call, with a {name}", times)
         extra = times["run"] - times["by hand"]
         targets.append(Target(f"run against jit, {name}", extra, 50, "us", at_most=True))
-    figures["us in next, on the CPU"] = agreement_cost(5 if args.quick else 200)
-    for title, row in figures.items():
-        print(title, *(f"  {name:24} {value:9.2f}" for name, value in row.items()), sep="\n")
+    show("us in next, on the CPU", agreement_cost(5 if args.quick else 200))
     report("feed", args.out, targets, figures)
 
 
