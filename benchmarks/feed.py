@@ -140,22 +140,22 @@ def call_overhead(leaves: int, calls: int) -> dict[str, dict[str, float]]:
         return jax.tree.map(lambda w: w - loss, state), {"loss": loss}
 
     executor, jitted = jaxops.ParallelExecutor(step, one_device()), jax.jit(step, donate_argnums=0)
-    state = executor.place({f"w{n}": np.ones(256, np.float32) for n in range(leaves)})
+    ways = {"by hand": jitted, "run": partial(executor.run, fetch=["loss"])}
+    initial = {f"w{n}": np.ones(256, np.float32) for n in range(leaves)}
+    states = {way: executor.place(initial) for way in ways}  # Each loop passes on its own.
 
-    def host_seconds(call: Callable[..., Any], batch: Batch) -> float:
-        nonlocal state
+    def host_seconds(way: str, batch: Batch) -> float:
         start = time.perf_counter()
-        result = call(state, batch)
+        result = ways[way](states[way], batch)
         elapsed = time.perf_counter() - start
-        state = jax.block_until_ready(result)[0]
+        states[way] = jax.block_until_ready(result)[0]
         return elapsed
 
     on_host = {"x": np.ones((64, 64), np.float32), "y": np.ones(64, np.int32)}
     resident = jaxops.copy(on_host, NamedSharding(executor.mesh, PartitionSpec("data")))
     figures = {}
     for name, batch in ("resident feed", resident), ("16 KiB NumPy feed", on_host):
-        ways = {"by hand": jitted, "run": partial(executor.run, fetch=["loss"])}
-        trials = {way: partial(host_seconds, call, batch) for way, call in ways.items()}
+        trials = {way: partial(host_seconds, way, batch) for way in ways}
         figures[name] = {way: 1e6 * seconds for way, seconds in medians(trials, calls).items()}
     return figures
 
