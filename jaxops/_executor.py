@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from ._audit import audit
 from ._describe import validate
-from ._executor_shortcut import Shortcut, small_feed_type
+from ._executor_shortcut import Shortcut, shortcut_type
 from ._executor_source import Source
 from ._executor_state import StatePlacer, auto_mesh, refuse_if_donated, state_type
 from ._executor_step import OtherState, Step, Variant, compile_for, names, unread
@@ -113,13 +113,13 @@ class ParallelExecutor:
         """
         if id(state) != self._last_state:
             refuse_if_donated(state)
-        static, wanted = _take_static(extras), _fetch_names(fetch)
-        call = static, wanted, tuple(extras)
-        small = small_feed_type(feed) if self._source.is_plain else None
-        shortcut = self._shortcuts.get((call, small)) if small else None
+        wanted = _fetch_names(fetch)
+        call = _take_static(extras) if extras else (), wanted, tuple(extras)
+        kind = shortcut_type(feed, self._source.split) if self._source.is_plain else None
+        shortcut = self._shortcuts.get((call, kind)) if kind else None
         result = shortcut(state, feed, extras) if shortcut else None
         if result is None:
-            result = self._run(state, feed, extras, call, small)
+            result = self._run(state, feed, extras, call, kind)
         state, outputs = result
         self._last_state = id(state)
         return state, outputs if wanted is None else {name: outputs[name] for name in wanted}
@@ -159,11 +159,11 @@ class ParallelExecutor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, state: PyTree, feed: Any, extras: Any, call: Any, small: Hashable | None) -> Any:
+    def _run(self, state: PyTree, feed: Any, extras: Any, call: Any, kind: Hashable | None) -> Any:
         batch, rows = self._source.peek(feed)
         fed = _fed_names(feed)
         key = call, rows, tuple(batch), fed
-        known = None if small else self._checked.get(key)
+        known = None if kind else self._checked.get(key)
         with jax.set_mesh(self._mesh):
             try:  # The usual call, which never walks the state in Python.
                 result = known(state, batch, **extras) if known else None
@@ -178,9 +178,9 @@ class ParallelExecutor:
                     _check_fetch(traced, wanted)
                     self._warn_of_unread(traced, variant, (state, batch, extras), fed)
                     self._checked[key] = program
-                if small:
+                if kind:
                     compiled = program.lower(state, batch, **extras).compile()
-                    self._shortcuts[call, small] = Shortcut(compiled, feed, self._source.multiple)
+                    self._shortcuts[call, kind] = Shortcut(compiled, feed, self._source.multiple)
                 result = program(state, batch, **extras)
         self._source.advance()
         return result

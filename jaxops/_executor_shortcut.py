@@ -1,7 +1,8 @@
-"""Small NumPy feeds, which a compiled step uploads in less time than one `device_put` takes.
+"""Feeds that need no transfer of ours: resident ones, and NumPy ones that are small.
 
-They go to the executable that `jit` made for the same batch on the devices. Given to `jit` itself,
-they would have other types, and compile the step a second time.
+A compiled step uploads those in less time than one `device_put` takes. They go to the executable
+that `jit` made for the same batch on the devices. Given to `jit` itself, they would have other
+types, and compile the step a second time.
 """
 
 from collections.abc import Hashable
@@ -9,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from ._blocks import SMALL
 from ._checks import numpy_problems
@@ -16,25 +18,27 @@ from ._feed_rows import resize, round_up
 from ._upload import narrowed
 
 
-def small_feed_type(feed: Any) -> Hashable | None:
-    """The names, shapes and dtypes of a dict of small NumPy arrays and numbers; else `None`."""
+def shortcut_type(feed: Any, split: Sharding) -> Hashable | None:
+    """The names, shapes and dtypes of a feed that can take a `Shortcut`; else `None`."""
     if type(feed) is not dict or not feed:
         return None
     types: list[Any] = []
     nbytes = 0
     for name, leaf in feed.items():
-        if type(leaf) is np.ndarray or isinstance(leaf, np.number):
-            types.append((name, leaf.shape, leaf.dtype))
+        kind = type(leaf)
+        if kind in (int, float, bool):
+            types.append((name, kind))
+            continue
+        if kind is np.ndarray or isinstance(leaf, np.number):
             nbytes += leaf.nbytes
-        elif type(leaf) in (int, float, bool):
-            types.append((name, type(leaf)))
-        else:
+        elif getattr(leaf, "sharding", None) != split:
             return None
+        types.append((name, kind, leaf.shape, leaf.dtype))
     return tuple(types) if nbytes <= SMALL else None
 
 
 class Shortcut:
-    """Repeats a call that was checked in full, for feeds of the same `small_feed_type`."""
+    """Repeats a call that was checked in full, for feeds of the same `shortcut_type`."""
 
     def __init__(self, compiled: Any, feed: dict[str, Any], multiple: int) -> None:
         self._compiled = compiled
@@ -53,6 +57,8 @@ class Shortcut:
             if self._padded_rows:
                 batch[name] = resize(batch[name], self._padded_rows)
         try:
+            if jax.transfer_guard_host_to_device.value is None:  # Lifting it costs microseconds.
+                return self._compiled(state, batch, **extras)
             with jax.transfer_guard_host_to_device("allow"):  # The user asked for this transfer.
                 return self._compiled(state, batch, **extras)
         except (TypeError, ValueError):  # The state or the extras changed their type or place.

@@ -16,6 +16,7 @@ Item = TypeVar("Item")
 
 # Nothing can interrupt a loader that is stuck. After this long, its thread is left to end alone.
 _GRACE_SECONDS = 2.0
+_MOST_PATIENCE = 0.1  # Seconds for which a batch is held back, while the next one is read.
 
 
 class _End(NamedTuple):
@@ -23,13 +24,15 @@ class _End(NamedTuple):
 
 
 class ReadAhead(Generic[Item]):
-    """`prepare(batch)` for each of `batches`, in order, at most `depth` ahead of `advance`."""
+    """`prepare(batch)` for each of `batches`, in order, at most `depth` ahead of `peek`."""
 
     def __init__(self, batches: Iterable[Any], prepare: Callable[[Any], Item], depth: int) -> None:
         if operator.index(depth) < 1:
             raise ValueError(f"depth is {depth}. Give 1 or more; 2 hides a batch behind a step.")
         self.wait_seconds = 0.0
         self._head: Item | None = None
+        self._following: Item | _End | None = None
+        self._patience = 0.0
         # The thread holds only the producer, so dropping this object stops it.
         self._producer = _Producer(_iterate(batches), prepare, depth)
         weakref.finalize(self, self._producer.stop)
@@ -45,26 +48,41 @@ class ReadAhead(Generic[Item]):
         return self._head
 
     def advance(self) -> None:
-        """Let go of the item that `peek` gave, which makes room for another."""
+        """Let go of the item that `peek` gave."""
         self._head = None
-        self._producer.room.put(None)
 
     def close(self) -> None:
-        self._head = None
+        self._head = self._following = None
         self._producer.stop()
 
     def _wait(self) -> Item | None:
-        start = time.perf_counter()
-        item = self._producer.items.get()
-        self.wait_seconds += time.perf_counter() - start
+        item, self._following = self._following, None
+        if item is None:
+            start = time.perf_counter()
+            item = self._producer.items.get()
+            self.wait_seconds += time.perf_counter() - start
         if not isinstance(item, _End):
-            # A GPU starts an upload only after the steps queued before it. A caller that ran
-            # ahead would queue each step before the next upload, and the two would take turns.
-            return jax.block_until_ready(item)
+            self._producer.room.put(None)
+            self._keep_uploads_ahead(item)
+            return item
         if item.error:
             raise item.error
         self.close()
         return None
+
+    def _keep_uploads_ahead(self, item: Item) -> None:
+        """Wait until `item` has arrived and, if it is soon, until the next upload is queued.
+
+        A GPU starts an upload only after the steps that were queued before it. So the next upload
+        overlaps the step on `item` only if it is queued first. Otherwise the two take turns, and
+        go on doing so. How long the device made us wait shows how much work it has meanwhile.
+        """
+        start = time.perf_counter()
+        jax.block_until_ready(item)
+        waited = time.perf_counter() - start
+        with contextlib.suppress(queue.Empty):
+            self._following = self._producer.items.get(timeout=self._patience)
+        self._patience = min(waited / 2, _MOST_PATIENCE)
 
 
 class _Producer:

@@ -30,7 +30,8 @@ def upload(
 ) -> list[jax.Array]:
     """Committed copies of `arrays`, narrowed as JAX's setting says. Sources are free on return.
 
-    With `overlap`, no large transfer ends in a kernel, behind which a running step would queue.
+    With `overlap`, no large transfer ends in a kernel, behind which a running step would queue, and
+    all are staged, since an unstaged one would wait for that step.
     """
     with POOL:
         if len(arrays) < _FEWEST_TO_PACK and all(map(_is_simple, arrays, shardings)):
@@ -137,11 +138,8 @@ class _Upload:
         for index, array in enumerate(lane.arrays):
             size = array.size
             if linked and (size >= small or size > room):
-                if (
-                    array.dtype == lane.dtype
-                    and array.flags.c_contiguous
-                    and from_pinned_empty(array)
-                ):
+                is_sendable = array.dtype == lane.dtype and array.flags.c_contiguous
+                if is_sendable and not self._overlap and from_pinned_empty(array):
                     lane.results[index] = jax.device_put(array, lane.sharding)
                     self._unstaged.append(lane.results[index])
                     continue

@@ -282,3 +282,16 @@ def test_a_repeated_small_feed_is_still_checked_and_its_extras_may_change():
     executor.run(state, feed, k=3)
     with pytest.raises(ValueError, match="deleted or donated"):
         executor.run(state, feed, k=3)
+
+
+def test_a_repeated_resident_feed_compiles_once_and_may_change_its_shape_or_place(compiles):
+    executor = ParallelExecutor(dot)
+    rows = jax.sharding.NamedSharding(executor.mesh, P("data"))
+    feeds = [jaxops.copy(ones(n), to) for n, to in [(4, rows), (8, rows), (4, "cpu:2")]]
+    state, dots = executor.place(0.0), []
+    for feed in [*feeds, feeds[0] | ones(4, y=2)] * 2:
+        with jax.transfer_guard_host_to_device("disallow"):
+            state, fetched = executor.run(state, feed)
+        dots.append(fetched["dot"])
+    assert jax.device_get(dots) == [4, 8, 4, 8] * 2
+    assert compiles.count("jit(dot)") == 2

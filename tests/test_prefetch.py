@@ -1,6 +1,7 @@
 import collections
 import gc
 import itertools
+import queue
 import signal
 import subprocess
 import sys
@@ -216,10 +217,34 @@ def test_a_restart_goes_on_with_the_next_unseen_batch(split):
 def test_wait_seconds_adds_up_the_waits(monkeypatch):
     clock = collections.namedtuple("Clock", "perf_counter")(itertools.count(0, 0.5).__next__)
     monkeypatch.setattr(_feed_thread, "time", clock)
-    with prefetch(Counting()) as feed:
+    requests = queue.SimpleQueue()  # Such a loader, which waits for the caller, must not hang.
+    with prefetch(iter(requests.get, None)) as feed:
         assert feed.wait_seconds == 0
-        next(feed), next(feed)
+        for request in 1, 2:
+            requests.put(request)
+            assert next(feed) == request
+        requests.put(None)
         assert repr(feed) == "<prefetch: 2 consumed, 1.000 s waited>"
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_behind_a_busy_device_the_next_upload_is_queued_before_a_step_is(monkeypatch, depth):
+    def slow_loader():
+        for n in range(6):
+            threading.Event().wait(0.02)
+            yield n
+
+    # By this clock, every batch keeps the caller waiting for the device.
+    clock = collections.namedtuple("Clock", "perf_counter")(itertools.count(0, 100).__next__)
+    monkeypatch.setattr(_feed_thread, "time", clock)
+    monkeypatch.setattr(_feed_thread, "_MOST_PATIENCE", PATIENCE)
+    uploads = []
+    ahead = _feed_thread.ReadAhead(slow_loader(), lambda n: uploads.append(n) or n, depth)
+    for n in range(5):
+        assert ahead.peek() == n
+        assert n == 0 or n + 1 in uploads
+        ahead.advance()
+    ahead.close()
 
 
 def test_the_callers_settings_reach_the_thread(cpus):

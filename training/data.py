@@ -9,8 +9,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-import jaxops
-
 from . import files
 
 Batch = dict[str, np.ndarray]
@@ -45,10 +43,10 @@ class Dataset:
         """This process's share of endless batches, after the first `position` rows.
 
         Each epoch's order follows from the seed alone, so resuming replays nothing. The images
-        are gathered straight into one pinned buffer, so use each batch before taking the next.
+        are gathered into one buffer, so use each batch before taking the next.
         """
         shape = (len(_own(np.arange(size))), *self.x_train.shape[1:])
-        images = jaxops.pinned_empty(shape, self.x_train.dtype)
+        images = np.empty(shape, self.x_train.dtype)
         epoch, offset = divmod(position, len(self.y_train))
         order = np.empty(0, np.intp)
         while True:
