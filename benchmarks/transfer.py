@@ -41,12 +41,12 @@ def resnet50_with_adam() -> list[np.ndarray]:
     return [np.zeros((), np.int32), *(rng.random(shape, np.float32) for shape in shapes * 3)]
 
 
-def warm_up(tree: Any, to: Any = None) -> dict[str, float]:
-    """Upload `tree`, from an empty pool, until the background compile is over."""
+def warm_up(trial: Callable[[], float]) -> dict[str, float]:
+    """Repeat `trial`, from an empty pool, until the background compile is over."""
     jaxops.release_pinned()
     start, times = time.perf_counter(), []
     while len(times) < 2 or any(t.name == "jaxops-compile" for t in threading.enumerate()):
-        times.append(seconds(lambda: jaxops.copy_to_device(tree, to)))
+        times.append(trial())
     return {"first": times[0], "slowest": max(times), "until warm": time.perf_counter() - start}
 
 
@@ -90,7 +90,7 @@ def torch_trials(array: np.ndarray) -> Trials:
 def measure_array(nbytes: int) -> dict[str, Any]:
     array = noise(nbytes)
     repeats = 101 if nbytes <= 4 * MIB else 15 if nbytes <= 38 * MIB else 7 if nbytes < GIB else 2
-    figures: dict[str, Any] = {"warm-up": warm_up(array)}
+    figures: dict[str, Any] = {"warm-up": warm_up(uploads(array)["copy_to_device"])}
     if stats := jax.devices()[0].memory_stats():  # Sizes ascend, so the peak is a recent one.
         figures["peak device bytes"] = stats["peak_bytes_in_use"]
     jaxops.release_pinned()
@@ -111,9 +111,15 @@ def measure_array(nbytes: int) -> dict[str, Any]:
 
 
 def measure_tree(tree: Any, repeats: int = 15) -> dict[str, Any]:
-    figures: dict[str, Any] = {"warm-up": warm_up(tree)} | medians(uploads(tree), repeats)
+    figures = measure_uploads(tree, repeats)
     figures["pinned bytes"] = POOL.nbytes
+    figures["warm-up down"] = warm_up(lambda: downloads(tree)["to_numpy"]())
     return figures | medians(downloads(tree), repeats // 2)
+
+
+def measure_uploads(tree: Any, repeats: int, to: Any = None) -> dict[str, Any]:
+    trials = uploads(tree, to)
+    return {"warm-up": warm_up(trials["copy_to_device"])} | medians(trials, repeats)
 
 
 def small_leaves(count: int) -> list[np.ndarray]:
@@ -152,7 +158,8 @@ def targets(arrays: dict[int, Any], trees: dict[str, Any]) -> list[Target]:
         ]:
             growth = big[ours] / small[ours]
             rows.append(Target(f"{ours}, time at 10x the {case}", growth, 12, at_most=True))
-    slowest = max(f["warm-up"]["slowest"] for f in (medium, large, *trees.values()))
+    cases = medium, large, *trees.values()
+    slowest = max(f[key]["slowest"] for f in cases for key in f if key.startswith("warm-up"))
     return [*rows, Target("slowest call while warming up", slowest, 1, "s", at_most=True)]
 
 
@@ -174,7 +181,7 @@ def plot(arrays: dict[int, Any], path: Path) -> None:
         "torch": "C1--",
         "device": "C3--",
     }
-    figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(10, 4.2), sharey=True, layout="constrained")
     for axis, (title, names) in zip(axes, panels.items(), strict=True):
         for name in names:
             sizes = [size for size in arrays if name in arrays[size] and size >= 64 * KIB]
@@ -184,11 +191,11 @@ def plot(arrays: dict[int, Any], path: Path) -> None:
             axis.semilogx(sizes, speeds, style, markersize=3, label=label)
         axis.set_xticks([64 * KIB, MIB, 38 * MIB, 512 * MIB, 5 * GIB], minor=False)
         axis.set_xticklabels(["64 KiB", "1 MiB", "38 MiB", "512 MiB", "5 GiB"])
-        axis.set(title=f"{title} ({jax.devices()[0].device_kind})", ylim=(0, None))
+        axis.set(title=f"{title} ({jax.devices()[0].device_kind})")
         axis.minorticks_off()
         axis.grid(alpha=0.3)
-        axis.legend(frameon=False)
-    axes[0].set_ylabel("GB/s")
+        axis.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3)
+    axes[0].set(ylabel="GB/s", ylim=(0, None))
     figure.savefig(path, dpi=110)
 
 
@@ -199,12 +206,9 @@ def main() -> None:
     leaves = small_leaves(10 if options.quick else 1000)
     trees = {"1,000 leaves": measure_tree(leaves)}
     if not options.quick:
-        trees["10,000 leaves"] = measure_tree(small_leaves(10_000), repeats=4)
+        trees["10,000 leaves"] = measure_tree(small_leaves(10_000), repeats=6)
         trees["ResNet-50 with Adam"] = measure_tree(resnet50_with_adam())
-    cpu = jax.devices("cpu")[0]
-    trees["1,000 leaves to the CPU"] = {"warm-up": warm_up(leaves, cpu)} | medians(
-        uploads(leaves, cpu)
-    )
+    trees["1,000 leaves to the CPU"] = measure_uploads(leaves, 9, jax.devices("cpu")[0])
     rows = [] if options.quick else targets(arrays, trees)
     report("transfer", options.out, rows, {"arrays": arrays, "trees": trees})
     plot(arrays, options.out / "transfer.png")

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +35,14 @@ class Blocks(NamedTuple):
 def view(array: np.ndarray, slices: Any) -> np.ndarray:
     """`array[slices]`, as an array even where it has no axes."""
     return array[(*slices, ...)]
+
+
+def slots(flat: np.ndarray, arrays: Iterable[Any]) -> Iterator[np.ndarray]:
+    """The place of each of `arrays` in `flat`, where they lie end to end."""
+    start = 0
+    for array in arrays:
+        shape = array.shape
+        yield flat[start : (start := start + math.prod(shape))].reshape(shape)
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,7 +91,7 @@ def aligned_empty(nbytes: int) -> np.ndarray:
     if nbytes < SMALL:
         return np.empty(nbytes, np.uint8)
     # Threads that fault in the same huge page each clear one, and all but one in vain.
-    alignment = HUGE_PAGE if nbytes >= 4 * HUGE_PAGE else 64
+    alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else 64
     memory = np.empty(nbytes + alignment, np.uint8)
     start = -memory.ctypes.data % alignment
     return memory[start : start + nbytes]

@@ -1,7 +1,7 @@
 """Device arrays to NumPy arrays in ordinary memory.
 
 From an NVIDIA GPU, each thread reads a few MiB into pinned staging memory and copies them on to
-the result, so the link and the page faults of the result overlap. Nothing is compiled.
+the result, so the link and the page faults of the result overlap.
 """
 
 import functools
@@ -20,10 +20,12 @@ from ._blocks import (
     copy_tasks,
     cut,
     fills_its_bytes,
+    slots,
     task_bytes,
     view,
 )
 from ._leaves import is_key
+from ._pack import pack
 from ._placement import DEVICE_MEMORY
 from ._pool import POOL, WORTH_PINNING
 
@@ -41,18 +43,27 @@ def download_in_place(leaves: list[Any], groups: Sequence[list[int]]) -> None:
     """Replace the arrays at each group of positions, alike by `likeness`, with NumPy copies."""
     on_gpus: dict[Any, list[_Shard]] = {}
     elsewhere: list[_Shard] = []
-    for indices in groups:
+    results: dict[int, Any] = {}
+
+    def destine(arrays: list[Any]) -> list[np.ndarray]:
+        targets = [_empty(array.shape, array.dtype) for array in arrays]
+        for gpu, shards in _shards(arrays, targets):
+            for shard in shards:
+                is_direct = gpu and _is_row_major(*shard)
+                (on_gpus.setdefault(gpu, []) if is_direct else elsewhere).append(shard)
+        return targets
+
+    for indices, flat in pack(leaves, groups):
         arrays = [leaves[index] for index in indices]
-        if is_key(arrays[0]):
-            results = jax.device_get(arrays)
-        else:
-            results = [_empty(array.shape, array.dtype) for array in arrays]
-            for gpu, shards in _shards(arrays, results):
-                for shard in shards:
-                    is_direct = gpu and _is_row_major(*shard)
-                    (on_gpus.setdefault(gpu, []) if is_direct else elsewhere).append(shard)
-        for index, result in zip(indices, results, strict=True):
-            leaves[index] = result
+        parts = slots(destine([flat])[0].view(arrays[0].dtype), arrays)
+        results.update(zip(indices, parts, strict=True))
+    for group in groups:
+        if indices := [index for index in group if index not in results]:
+            arrays = [leaves[index] for index in indices]
+            read = jax.device_get if is_key(arrays[0]) else destine
+            results.update(zip(indices, read(arrays), strict=True))
+    for index, result in results.items():
+        leaves[index] = result
     tasks = _host_tasks(elsewhere) if elsewhere else []
     for gpu, shards in on_gpus.items():
         tasks += [functools.partial(_read, gpu, *batch) for batch in _batches(shards)]
@@ -62,7 +73,7 @@ def download_in_place(leaves: list[Any], groups: Sequence[list[int]]) -> None:
 
 def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     result = np.empty(shape, dtype)
-    if result.nbytes < 4 * HUGE_PAGE or dtype.hasobject:
+    if result.nbytes < HUGE_PAGE or dtype.hasobject:
         return result
     return aligned_empty(result.nbytes).view(dtype).reshape(shape)
 

@@ -87,6 +87,11 @@ def with_memory(sharding: Sharding, memory_kind: str) -> Sharding:
     return sharding.with_memory_kind(memory_kind)
 
 
+def is_whole(sharding: Sharding) -> bool:
+    """Whether every device of `sharding` is local and holds all of an array."""
+    return sharding.is_fully_replicated and sharding.is_fully_addressable
+
+
 def replicated(sharding: Sharding) -> Sharding:
     """A whole array on each of the devices of `sharding`, in the same memory."""
     return (

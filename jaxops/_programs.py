@@ -1,11 +1,12 @@
-"""The compiled programs that finish an upload on the device, and when they are worth compiling."""
+"""The compiled programs that do the device's part of a transfer, and when to compile them."""
 
 import collections
+import dataclasses
 import functools
 import math
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,29 @@ from ._blocks import cut
 from ._cuda import drives
 from ._placement import replicated
 
+MOST_TO_PACK = 256  # Compile time grows faster than the count.
 _CAPACITY = 128
 
 
-class Unpack(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Pack:
+    """Lays the bits of arrays of `shapes` end to end."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: np.dtype
+    sharding: Sharding
+
+    def compile(self) -> Callable[..., jax.Array]:
+        def jaxops_pack(*arrays: jax.Array) -> jax.Array:
+            return jax.lax.concatenate([_bits(array).reshape(-1) for array in arrays], 0)
+
+        arrays = [_input(shape, self.dtype, self.sharding) for shape in self.shapes]
+        jitted = jax.jit(jaxops_pack, out_shardings=replicated(self.sharding))
+        return jitted.lower(*arrays).compile()
+
+
+@dataclasses.dataclass(frozen=True)
+class Unpack:
     """Cuts one flat buffer into arrays of `shapes`."""
 
     shapes: tuple[tuple[int, ...], ...]
@@ -28,26 +48,32 @@ class Unpack(NamedTuple):
 
     def compile(self) -> Callable[[np.ndarray], list[jax.Array]]:
         sizes = [math.prod(shape) for shape in self.shapes]
-
-        fused = drives(next(iter(self.sharding.device_set))) and self.dtype.kind not in "bc"
+        is_fused = drives(next(iter(self.sharding.device_set))) and self.dtype.kind not in "bc"
 
         def jaxops_unpack(flat: jax.Array) -> list[jax.Array]:
-            split = _split_fused if fused else jax.lax.split
-            return list(map(jax.lax.reshape, split(flat, sizes), self.shapes))
+            parts = (_split_fused if is_fused else jax.lax.split)(_bits(flat), sizes)
+            parts = [jax.lax.bitcast_convert_type(part, self.dtype) for part in parts]
+            return list(map(jax.lax.reshape, parts, self.shapes))
 
         flat = _input((sum(sizes),), self.dtype, self.sharding)
         return jax.jit(jaxops_unpack, out_shardings=self.sharding).lower(flat).compile()
 
 
-def _split_fused(flat: jax.Array, sizes: list[int]) -> list[jax.Array]:
+def _split_fused(bits: jax.Array, sizes: list[int]) -> list[jax.Array]:
     """`lax.split` launches a kernel for each part. XLA fuses parts that share an operand."""
-    bits = jax.lax.bitcast_convert_type(flat, f"uint{8 * flat.itemsize}")
     zero = jax.lax.optimization_barrier(np.zeros((), bits.dtype))
-    parts = (jax.lax.bitwise_xor(part, zero) for part in jax.lax.split(bits, sizes))
-    return [jax.lax.bitcast_convert_type(part, flat.dtype) for part in parts]
+    return [jax.lax.bitwise_xor(part, zero) for part in jax.lax.split(bits, sizes)]
 
 
-class Join(NamedTuple):
+def _bits(array: jax.Array) -> jax.Array:
+    """As integers, where it can be: even a slice may alter a NaN of a narrow float."""
+    if array.dtype.kind in "bc":
+        return array
+    return jax.lax.bitcast_convert_type(array, f"uint{8 * array.itemsize}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Join:
     """`start()` makes an array, and each `write(*previous, piece)` fills its next block."""
 
     shape: tuple[int, ...]
@@ -80,7 +106,13 @@ def _input(shape: tuple[int, ...], dtype: Any, sharding: Sharding) -> jax.ShapeD
     return jax.ShapeDtypeStruct(shape, dtype, sharding=replicated(sharding))
 
 
-Program = Unpack | Join
+Program = Pack | Unpack | Join
+
+
+def call(compiled: Callable[..., Any], *args: Any) -> Any:
+    """Run a compiled program. The user asked for its transfer, and its dtypes are final."""
+    with jax.transfer_guard_host_to_device("allow"), jax.enable_x64(True):
+        return compiled(*args)
 
 
 class _Recent(collections.OrderedDict[Hashable, Any]):
@@ -94,7 +126,7 @@ class _Recent(collections.OrderedDict[Hashable, Any]):
 
 
 class Programs:
-    """A bounded cache. A program that a second upload misses is compiled in the background."""
+    """A bounded cache. A program that a second transfer misses is compiled in the background."""
 
     def __init__(self) -> None:
         self._compiled = _Recent()
@@ -118,7 +150,7 @@ class Programs:
         return compiled
 
     def missed(self, programs: set[Program]) -> None:
-        """Note the programs that one upload had to do without."""
+        """Note the programs that one transfer had to do without."""
         with self._lock:
             again = [program for program in programs if program in self._missed]
             for program in programs:

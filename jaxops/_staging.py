@@ -6,12 +6,12 @@ is on the link, threads are filling the next.
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._blocks import SMALL, copy_tasks, task_bytes
+from ._blocks import SMALL, copy_tasks, slots, task_bytes
 from ._pool import POOL
 from ._workers import Job
 
@@ -69,13 +69,6 @@ def stage_and_send(transfers: Iterable[Transfer]) -> None:
         advance()
 
 
-def slots(flat: np.ndarray, sources: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
-    """The place of each source in `flat`."""
-    start = 0
-    for source in sources:
-        yield flat[start : (start := start + source.size)].reshape(source.shape)
-
-
 def _fill(flat: np.ndarray, sources: Sequence[np.ndarray]) -> Job | None:
     """Start a job for the large sources, and meanwhile copy the small ones."""
     if max([source.nbytes for source in sources]) < SMALL and flat.nbytes <= 16 * SMALL:
@@ -90,5 +83,6 @@ def _fill(flat: np.ndarray, sources: Sequence[np.ndarray]) -> Job | None:
             tasks += copy_tasks(slot, source, share)
     job = Job(tasks, caller_is_busy=bool(small))
     for slot, source in small:
-        slot[...] = source
+        # Not by NumPy, which would give up the GIL and queue for it behind the threads each time.
+        slot.reshape(-1).view(np.uint8).data[:] = source.astype(slot.dtype, copy=False).tobytes()
     return job

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,19 +10,18 @@ import numpy as np
 from jax.sharding import Sharding
 
 from . import _cuda
-from ._blocks import MIB, SMALL, cut, fills_its_bytes, view
+from ._blocks import MIB, SMALL, cut, fills_its_bytes, slots, view
 from ._leaves import grouped
 from ._pinned import from_pinned_empty
-from ._placement import DEVICE_MEMORY, on_device
+from ._placement import DEVICE_MEMORY, is_whole, on_device
 from ._pool import POOL, WORTH_PINNING
-from ._programs import PROGRAMS, Join, Program, Unpack
-from ._staging import Transfer, slots, stage_and_send
+from ._programs import MOST_TO_PACK, PROGRAMS, Join, Program, Unpack, call
+from ._staging import Transfer, stage_and_send
 
 _SIMPLE_BYTES = 2 * MIB
 _TRANSFER_BYTES = 64 * MIB
 _PIECES = 4  # The fewest worth cutting an array into, and the most in flight over the cap.
 _FEWEST_TO_PACK = 8
-_MOST_TO_PACK = 256  # Compile time grows faster than the count.
 
 
 def upload(
@@ -47,11 +46,18 @@ def _is_simple(array: np.ndarray, sharding: Sharding) -> bool:
 def _put_simply(array: np.ndarray, sharding: Sharding) -> jax.Array:
     dtype = narrowed(array.dtype)
     if array.nbytes < WORTH_PINNING:
-        return jax.device_put(np.array(array, dtype, order="C"), sharding)
+        return _put(np.array(array, dtype, order="C"), sharding)
     lease = POOL.lease(array.size * dtype.itemsize, next(iter(sharding.device_set)))
     staged = np.ndarray(array.shape, dtype, lease)
     staged[...] = array
-    return jax.device_put(staged, sharding)
+    return _put(staged, sharding)
+
+
+def _put(array: np.ndarray, sharding: Sharding) -> jax.Array:
+    """`jax.device_put`, in a third of its time. A transfer guard must see an explicit transfer."""
+    if jax.transfer_guard_host_to_device.value is not None:
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: view(array, index))
 
 
 def narrowed(dtype: np.dtype) -> np.dtype:
@@ -78,7 +84,7 @@ def _lanes(arrays: list[np.ndarray], sharding: Sharding) -> list[_Lane]:
         return _Lane(parts, dtype, to, next(iter(to.device_set)), [None] * len(parts))
 
     dtype = narrowed(arrays[0].dtype)
-    if _is_whole(sharding):
+    if is_whole(sharding):
         return [lane(arrays, sharding)]
     shards = [sharding.addressable_devices_indices_map(array.shape) for array in arrays]
     return [
@@ -88,10 +94,6 @@ def _lanes(arrays: list[np.ndarray], sharding: Sharding) -> list[_Lane]:
         )
         for device in shards[0]
     ]
-
-
-def _is_whole(sharding: Sharding) -> bool:
-    return sharding.is_fully_replicated and sharding.is_fully_addressable
 
 
 class _Upload:
@@ -114,11 +116,11 @@ class _Upload:
         results: list[Any] = [None] * len(arrays)
         for (sharding, dtype), indices in groups.items():
             parts = [lane.results for lane in lanes[sharding, dtype]]
-            is_whole = _is_whole(sharding)
+            whole = is_whole(sharding)
             for at, index in enumerate(indices):
                 results[index] = (
                     parts[0][at]
-                    if is_whole
+                    if whole
                     else jax.make_array_from_single_device_arrays(
                         arrays[index].shape,
                         sharding,
@@ -140,13 +142,13 @@ class _Upload:
             if linked and (size >= small or size > room):
                 is_sendable = array.dtype == lane.dtype and array.flags.c_contiguous
                 if is_sendable and not self._overlap and from_pinned_empty(array):
-                    lane.results[index] = jax.device_put(array, lane.sharding)
+                    lane.results[index] = _put(array, lane.sharding)
                     self._unstaged.append(lane.results[index])
                     continue
                 if size > room and (join := self._join(array, lane)):
                     yield from self._pieces(lane, index, *join)
                     continue
-            if bundle and (filled + size > room or len(bundle) == _MOST_TO_PACK):
+            if bundle and (filled + size > room or len(bundle) == MOST_TO_PACK):
                 yield self._bundle(lane, bundle, filled)
                 bundle, filled = [], 0
             bundle.append(index)
@@ -169,9 +171,9 @@ class _Upload:
 
         def send(flat: np.ndarray) -> None:
             if unpack:
-                results = _call(unpack, flat)
+                results = call(unpack, flat)
             else:
-                results = jax.device_put(list(slots(flat, sources)), lane.sharding)
+                results = [_put(slot, lane.sharding) for slot in slots(flat, sources)]
             for index, result in zip(indices, results, strict=True):
                 lane.results[index] = result
 
@@ -197,7 +199,7 @@ class _Upload:
             nonlocal state
             if next(numbers) % _PIECES == 0 and _is_over_cap(program):
                 state[1].block_until_ready()  # On a busy device, pieces would pile up.
-            state = _call(write, *state, flat)
+            state = call(write, *state, flat)
             lane.results[index] = state[0]
 
         for piece in cut(program.shape, program.piece_size).of(lane.arrays[index]):
@@ -206,9 +208,3 @@ class _Upload:
 
 def _is_over_cap(program: Join) -> bool:
     return math.prod(program.shape) * program.dtype.itemsize > POOL.limit
-
-
-def _call(compiled: Callable[..., Any], *args: Any) -> Any:
-    # The user asked for this transfer, and its data is narrowed already, if it is to be.
-    with jax.transfer_guard_host_to_device("allow"), jax.enable_x64(True):
-        return compiled(*args)

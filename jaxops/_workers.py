@@ -32,13 +32,7 @@ class Job:
         self._running = threading.Lock()
         if tasks:
             self._running.acquire()
-        helpers = min(len(tasks) - (not caller_is_busy), THREADS - 1)
-        while len(_inboxes) < helpers and threading.main_thread().is_alive():
-            inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
-            threading.Thread(target=_serve, args=(inbox,), name="jaxops-copy", daemon=True).start()
-            _inboxes.append(inbox)
-        for _ in range(min(helpers, len(_inboxes))):
-            _inboxes[next(_turns) % len(_inboxes)].put(self)
+        _summon(self, min(len(tasks) - (not caller_is_busy), THREADS - 1))
 
     def finish(self) -> None:
         """Join in, wait for every task, and raise the first error."""
@@ -63,6 +57,15 @@ class Job:
             del task  # It holds a staging buffer, which the caller may now want again.
             if not next(self._left):
                 self._running.release()
+
+
+def _summon(job: Job, helpers: int) -> None:
+    while len(_inboxes) < helpers and threading.main_thread().is_alive():
+        inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="jaxops-copy", daemon=True).start()
+        _inboxes.append(inbox)
+    for _ in range(min(helpers, len(_inboxes))):
+        _inboxes[next(_turns) % len(_inboxes)].put(job)
 
 
 def _serve(inbox: "queue.SimpleQueue[Job]") -> None:

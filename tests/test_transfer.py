@@ -18,10 +18,11 @@ from jax.experimental.layout import Format, Layout
 from link import finish_compiles, wait_until_idle
 
 import jaxops
-from jaxops import _blocks, _programs
+from jaxops import _blocks, _cuda, _pack, _programs, _upload
 from jaxops._pool import POOL
 
 MIB = 2**20
+ROWS = jax.P("data")
 
 
 def copy_and_overwrite(make, to):
@@ -55,7 +56,8 @@ def test_blocks_are_contiguous_small_and_cover_the_array(shape, most):
 
 
 def test_a_tree_copied_once_compiles_nothing(link, compiles):
-    tree = [*many_leaves(), *[random_bits(17 * MIB)] * 2]  # A repeat within a call does not count.
+    repeated = [random_bits(17 * MIB)] * 2  # A repeat within a call does not count.
+    tree = [*many_leaves(), *small_leaves(), *repeated]
     result = jaxops.copy(tree, link)
     jaxops.copy(result)
     assert_same_bits(jaxops.to_numpy([result, jaxops.copy_to_host(result)]), [tree, tree])
@@ -67,7 +69,7 @@ def test_a_tree_copied_once_compiles_nothing(link, compiles):
 def test_a_tree_copied_again_is_packed(link, dtype, monkeypatch):
     make = functools.partial(many_leaves, dtype)
     warm_up(make, link)
-    monkeypatch.setattr(jax, "device_put", lambda *_: pytest.fail("not packed"))
+    monkeypatch.setattr(_upload, "_put", lambda *_: pytest.fail("not packed"))
     with jax.transfer_guard("disallow"):
         result = copy_and_overwrite(make, link)
     assert_same_bits(result, make())
@@ -91,6 +93,67 @@ def test_bundles_sent_by_other_threads_keep_64_bits_under_a_small_cap(link):
     with jax.enable_x64(True):
         warm_up(lambda: tree, link)
         assert_same_bits(jaxops.to_numpy(jaxops.copy(tree, link)), tree)
+
+
+def small_leaves(dtype=np.float32):
+    shapes = [(), (0, 3), (5,), (128, 3), (2, 3, 4)] * 10 + [(65536,)]
+    return [random_bits(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+
+
+def read_until_packed(tree):
+    for _ in range(2):
+        jaxops.to_numpy(tree)
+    finish_compiles()
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The number of arrays in each read from a device. It waits for packing on a slow machine."""
+    counts, locate = [], _cuda.locate
+    monkeypatch.setattr(_pack, "_SECONDS_A_LEAF", 1)
+    monkeypatch.setattr(_cuda, "locate", lambda pairs: counts.append(len(pairs)) or locate(pairs))
+    return counts
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, jnp.float8_e5m2, bool, np.complex64])
+def test_a_tree_read_again_is_packed(link, dtype, reads):
+    tree = jaxops.copy(small_leaves(dtype), link)
+    read_until_packed(tree)
+    result = jaxops.to_numpy(tree)
+    assert reads == [41, 41, 2]
+    result[0][...] = 0  # Results are writable, and do not overlap.
+    assert_same_bits(result[1:], small_leaves(dtype)[1:])
+
+
+@pytest.mark.parametrize("kind", ["weak", "64 bits", "replicated", "explicit", "keys", "split"])
+def test_packing_takes_any_array_that_it_can(driver, reads, kind, cpus):
+    explicit = jax.make_mesh((1,), ("data",), devices=cpus[:1])
+    make, count = {
+        "weak": (lambda n: jnp.asarray(n / 2), 1),
+        "64 bits": (lambda n: jaxops.copy(np.int64(2**40 + n)), 1),
+        "replicated": (lambda n: jaxops.copy(np.full(4, n), placement("whole")), 1),
+        "explicit": (lambda n: jaxops.copy(np.full(4, n), jax.NamedSharding(explicit, ROWS)), 1),
+        "keys": (jax.random.key, 0),
+        "split": (lambda n: jaxops.copy(np.full(4, n), placement("rows")), 160),
+    }[kind]
+    with jax.enable_x64(kind == "64 bits"):
+        tree = [make(number) for number in range(40)]
+    read_until_packed(tree)
+    reads.clear()
+    results = jaxops.to_numpy(tree)
+    if kind == "keys":
+        results, tree = jax.tree.map(jax.random.key_data, (results, tree))
+    assert_same_bits(results, jax.device_get(tree))
+    assert sum(reads) == count
+
+
+def test_a_leaf_with_its_own_layout_is_not_packed(link):
+    sources = [random_bits((3, 5), seed=seed) for seed in range(40)]
+    tree = jaxops.copy(sources, link)
+    read_until_packed(tree)
+    tree[7] = jax.device_put(tree[7], Format(Layout((1, 0)), tree[7].sharding))
+    assert tree[7].format.layout.major_to_minor == (1, 0)
+    assert_same_bits(jaxops.to_numpy(tree), sources)
 
 
 def test_a_large_array_copied_again_goes_in_pieces(link, compiles):
@@ -138,6 +201,14 @@ def test_caches_are_bounded_when_shapes_keep_changing(link, monkeypatch):
     assert len(_programs.PROGRAMS._compiled) == len(_programs.PROGRAMS._missed) == 3
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e5m2])
+@pytest.mark.parametrize("link", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_pieces_keep_the_nans_of_narrow_floats(link, dtype):
+    jaxops.set_pinned_limit(MIB)
+    source = random_bits(3 * MIB, dtype)
+    assert_same_bits(jaxops.copy(source, link), source)
+
+
 @pytest.mark.gpu
 def test_pinned_empty_skips_staging_and_may_be_refilled():
     wait_until_idle()
@@ -152,13 +223,15 @@ def test_pinned_empty_skips_staging_and_may_be_refilled():
     assert [(int(x.min()), int(x.max())) for x in results] == [(n, n) for n in range(5)]
 
 
+# Python drops an interrupt that lands in a collector's callback, such as JAX's. So we press again.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("call", ["upload", "download"])
 def test_ctrl_c_in_mid_copy_leaves_the_pool_whole(link, call):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     def copy_until_interrupted(delay):
-        signal.setitimer(signal.ITIMER_VIRTUAL, delay)
+        signal.setitimer(signal.ITIMER_VIRTUAL, delay, 1)
         for _ in range(10_000):
             jaxops.copy(source, link) if call == "upload" else jaxops.to_numpy(array)
 
@@ -172,6 +245,7 @@ def test_ctrl_c_in_mid_copy_leaves_the_pool_whole(link, call):
                 copy_until_interrupted(0.002 + 0.0007 * trial)
             tracebacks.append(caught)  # As a notebook keeps them.
     finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
     wait_until_idle()
     assert_same_bits(jaxops.to_numpy(jaxops.copy(source, link)), source)
@@ -201,6 +275,7 @@ def soak(device, copies):
 
     # Seen again and again, these end up packed.
     recurring = [[(4096 * (1 + i % 3), dtype) for i in range(10)] for dtype in dtypes]
+    recurring[0] *= 4
     recurring.append([(size * 1024, np.float32) for size in (1, 2, 4, 8, 64, 300, 300, 900)])
 
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
@@ -247,6 +322,17 @@ def test_a_busy_gpu_delays_the_result_but_not_the_call():
     results.append(jaxops.copy(np.zeros(MIB, np.float32)))
     assert not busy.is_ready()
     assert_same_bits(results[:3], sources)
+
+
+@pytest.mark.gpu
+def test_a_packed_read_does_not_wait_for_a_busy_gpu():
+    tree = jaxops.copy(small_leaves())
+    read_until_packed(tree)
+    keep_busy(200).block_until_ready()
+    busy = keep_busy(200)
+    result = jaxops.to_numpy(tree)
+    assert not busy.is_ready()
+    assert_same_bits(result, small_leaves())
 
 
 @pytest.mark.gpu
