@@ -66,7 +66,6 @@ class ParallelExecutor:
         self._checked: dict[Hashable, Any] = {}  # The program for each call whose names are good.
         self._shortcuts: dict[Hashable, Any] = {}
         self._warned: set[str] = set()
-        self._last_state = 0  # Only its id: a reference would keep its memory.
         self._source = Source(self._mesh, route, reader)
 
     @property
@@ -100,7 +99,7 @@ class ParallelExecutor:
         return. A call that is refused has donated nothing, and leaves the reader's batch unread.
 
         Args:
-            state: From `place` or the last run. A leaf from elsewhere is first copied into place.
+            state: From `place` or the last run. A leaf from elsewhere is first brought into place.
             feed: A dict, split along axis 0 with scalars replicated, or a list of one dict per
                 device. It overrides the reader's batch by name.
             fetch: Names of outputs, or `None` for all. One program computes all, whatever is named.
@@ -111,8 +110,7 @@ class ParallelExecutor:
             TypeError: If the feed is not a dict or a list of them.
             ValueError: For unequal row counts, a missing input or an unknown fetch name.
         """
-        if id(state) != self._last_state:
-            refuse_if_donated(state)
+        refuse_if_donated(state)
         wanted = _fetch_names(fetch)
         call = _take_static(extras) if extras else (), wanted, tuple(extras)
         kind = shortcut_type(feed, self._source.split) if self._source.is_plain else None
@@ -121,7 +119,6 @@ class ParallelExecutor:
         if result is None:
             result = self._run(state, feed, extras, call, kind)
         state, outputs = result
-        self._last_state = id(state)
         return state, outputs if wanted is None else {name: outputs[name] for name in wanted}
 
     def audit(
@@ -167,7 +164,7 @@ class ParallelExecutor:
         with jax.set_mesh(self._mesh):
             try:  # The usual call, which never walks the state in Python.
                 result = known(state, batch, **extras) if known else None
-            except OtherState:
+            except (OtherState, ValueError):  # JAX's is for state on a mesh of the same shape.
                 result = None
             if result is None:
                 static, wanted, _ = call

@@ -74,7 +74,7 @@ class Splitter:
         return Batch(self(arrays).arrays, batch.rows)
 
     def _in_place(self, feed: dict[str, Any]) -> Batch | None:
-        """The quick way for a feed that needs nothing, as one from `prefetch`."""
+        """The quick way for an empty or resident feed that cannot take the executor's shortcut."""
         rows = set()
         for leaf in feed.values():
             sharding = getattr(leaf, "sharding", None)
@@ -82,7 +82,8 @@ class Splitter:
                 rows.add(leaf.shape[0])
             elif sharding != self._whole or leaf.ndim:
                 return None
-        return Batch(feed, rows.pop() if rows else None) if len(rows) < 2 else None
+        # A reader may refill its dict.
+        return Batch(dict(feed), rows.pop() if rows else None) if len(rows) < 2 else None
 
     def _local(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """`feed` as a dict of arrays and numbers, with this process's part of a global array."""

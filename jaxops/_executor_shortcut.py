@@ -20,9 +20,11 @@ from ._upload import narrowed
 
 def shortcut_type(feed: Any, split: Sharding) -> Hashable | None:
     """The names, shapes and dtypes of a feed that can take a `Shortcut`; else `None`."""
-    if type(feed) is not dict or not feed:
+    config: Any = jax.config
+    if type(feed) is not dict or not feed or config.jax_disable_jit or config.jax_debug_nans:
         return None
-    types: list[Any] = []
+    # Unlike `jit`, an executable does not notice a setting that is changed for one call.
+    types: list[Any] = [jax.enable_x64.value, jax.default_matmul_precision.value]
     nbytes = 0
     for name, leaf in feed.items():
         kind = type(leaf)

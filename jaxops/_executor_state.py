@@ -1,7 +1,7 @@
 """Where an executor's state belongs, on a mesh whose axes are all Auto."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -94,10 +94,24 @@ class StatePlacer:
 
 def refuse_if_donated(state: PyTree) -> None:
     """JAX's own error names no leaf, and 0.10 crashes instead if there are several devices."""
-    leaves = jax.tree.leaves(state)
-    # A run donates all of its state, so one leaf tells.
-    if leaves and _is_deleted(leaves[0]):
-        refuse(state, {index: DELETED for index, leaf in enumerate(leaves) if _is_deleted(leaf)})
+    # Looking at every leaf would slow each run. Two, since one that a step only writes is spared.
+    if _is_deleted(_end_leaf(state, iter)) or _is_deleted(_end_leaf(state, reversed)):
+        leaves = enumerate(jax.tree.leaves(state))
+        refuse(state, {index: DELETED for index, leaf in leaves if _is_deleted(leaf)})
+
+
+def _end_leaf(tree: PyTree, order: Callable[[Any], Iterator[Any]]) -> Any:
+    """The leaf that comes first in `order`, if there is one, without a visit to the rest."""
+    if type(tree) is dict:
+        children: Any = tree.values()
+    elif node := jax.tree_util.default_registry.flatten_one_level(tree):
+        children = tuple(node[0])
+    else:
+        return tree
+    for child in order(children):
+        if (leaf := _end_leaf(child, order)) is not None:
+            return leaf
+    return None
 
 
 def _is_deleted(leaf: Any) -> bool:

@@ -220,6 +220,15 @@ def test_state_from_elsewhere_is_copied_into_place_without_another_compile(cpus,
     assert compiles.count("jit(add)") == 1
 
 
+@pytest.mark.parametrize("feed", [None, {"x": np.ones(4)}])
+def test_state_from_a_mesh_in_another_order_is_taken_on_any_run(feed, cpus):
+    executor = ParallelExecutor(lambda w, batch: (w + sum(x.sum() for x in batch.values()) + 1, {}))
+    elsewhere, w = NamedSharding(Mesh(cpus[::-1], "data"), P()), np.zeros(2)
+    for _ in range(3):
+        w, _ = executor.run(jaxops.copy(w, elsewhere), feed)
+    assert w.tolist() == [15 if feed else 3] * 2
+
+
 def test_one_executor_serves_states_of_several_types(compiles):
     def double(state, batch):
         return jax.tree.map(lambda leaf: 2 * leaf, state), {}

@@ -51,6 +51,21 @@ def test_a_reader_is_run_in_order_until_eof_and_may_refill_its_buffer(route):
     assert (total.item(), executor.consumed, feed_threads()) == (33, 4, before)
 
 
+def test_a_reader_may_refill_one_dict_with_resident_arrays(mesh):
+    batch, ahead = {}, threading.Event()
+
+    def reader():
+        for scale in range(3):
+            batch.update(jaxops.copy(ones(4, x=scale, y=1), jax.NamedSharding(mesh, P("data"))))
+            if scale:
+                ahead.set()
+            yield batch
+
+    with ParallelExecutor(dot, reader=reader()) as executor:
+        assert ahead.wait(60)
+        assert [executor.run(0.0)[1]["dot"] for _ in range(3)] == [0, 4, 8]
+
+
 @pytest.mark.parametrize(
     ("feed", "expected"),
     [
@@ -295,3 +310,48 @@ def test_a_repeated_resident_feed_compiles_once_and_may_change_its_shape_or_plac
         dots.append(fetched["dot"])
     assert jax.device_get(dots) == [4, 8, 4, 8] * 2
     assert compiles.count("jit(dot)") == 2
+
+
+@pytest.mark.parametrize("donor", ["the same executor", "another executor", "jit"])
+@pytest.mark.parametrize("pack", [lambda w: {"a": (), "w": w}, lambda w: (None, [w], ())])
+def test_donated_state_is_refused_by_name_whoever_took_it(donor, pack):
+    def step(state, batch):
+        return jax.tree.map(lambda w: w + batch["x"].sum(), state), {}
+
+    executor, feed = ParallelExecutor(step), ones(4, x=1)
+    state = executor.place(pack(1.0))
+    for _ in range(3):
+        state, _ = executor.run(state, feed)
+    if donor == "jit":
+        jax.jit(step, donate_argnums=0)(state, feed)
+    else:
+        (executor if donor == "the same executor" else ParallelExecutor(step)).run(state, feed)
+    with pytest.raises(ValueError, match=r"deleted or donated:\n +(w|1/0) "):
+        executor.run(state, feed)
+
+
+def test_donated_state_is_refused_if_the_step_only_writes_its_first_leaf():
+    executor = ParallelExecutor(lambda s, batch: ({"loss": s["w"] * 2, "w": s["w"] + 1}, {}))
+    state, _ = executor.run({"loss": 0.0, "w": 0.0})
+    executor.run(state)
+    with pytest.raises(ValueError, match=r"deleted or donated:\n +w "):
+        executor.run(state)
+
+
+def test_a_repeated_small_feed_follows_the_settings_of_each_call():
+    def step(state, batch):
+        precise = jax.default_matmul_precision.value == "highest"
+        traced = isinstance(batch["x"], jax.core.Tracer)
+        return state, {"log": jnp.log(batch["x"]), "precise": precise, "traced": traced}
+
+    executor, feed = ParallelExecutor(step), {"x": -np.ones(4)}
+    for _ in range(2):
+        assert not executor.run((), feed)[1]["precise"]
+    with jax.enable_x64(True):
+        assert executor.run((), feed)[1]["log"].dtype == np.float64
+    with jax.default_matmul_precision("highest"):
+        assert executor.run((), feed)[1]["precise"]
+    with jax.disable_jit():
+        assert not executor.run((), feed)[1]["traced"]
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        executor.run((), feed)
