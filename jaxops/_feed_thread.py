@@ -14,6 +14,8 @@ import jax
 
 Item = TypeVar("Item")
 
+THREAD_NAME = "jaxops-feed"
+
 # Nothing can interrupt a loader that is stuck. After this long, its thread is left to end alone.
 _GRACE_SECONDS = 2.0
 _MOST_PATIENCE = 0.1  # Seconds for which a batch is held back, while the next one is read.
@@ -97,7 +99,7 @@ class _Producer:
             self.room.put(None)
         settings = jax.enable_x64.value, jax.default_device.value  # A new thread lacks them.
         self._thread = threading.Thread(
-            target=self._run, args=(batches, prepare, *settings), name="jaxops-feed", daemon=True
+            target=self._run, args=(batches, prepare, *settings), name=THREAD_NAME, daemon=True
         )
         self._thread.start()
         atexit.register(self.stop)  # Before JAX's own: a daemon that dies inside XLA aborts.

@@ -5,6 +5,7 @@ caller's thread, the processes agree that all have a batch, and join their parts
 """
 
 import functools
+import threading
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ._feed_rows import has_rows, parts
+from ._feed_thread import THREAD_NAME
 from ._leaves import Problem, PyTree, is_array, is_key, leaf_paths, refuse, signature
 from ._placement import describe_sharding, same_placement
 
@@ -48,6 +50,12 @@ class Hosts:
         It is one collective, whatever happens. If any process has no offer, all get `None`. If any
         fails, or offers another kind of batch, all raise.
         """
+        if threading.current_thread().name == THREAD_NAME:
+            raise ValueError(
+                "A prefetch that spans processes cannot be a reader, or the source of another "
+                "prefetch: read from a thread, its collectives would cross with the step's. Give "
+                "the loader itself, or pass each batch to run() as its feed."
+            )
         try:
             offer = propose()
             vote = (_READY, offer.rows or 0, _digest(offer)) if offer else (_ENDED, 0, 0)

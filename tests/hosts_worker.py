@@ -138,6 +138,7 @@ for name, consume in ("prefetch", fetch_all), ("reader", run_all):
     CASES[f"{name}_ends_first"] = lambda f=consume: f(loader(*[2] * (3 - me())))
     CASES[f"{name}_is_empty"] = lambda f=consume: f(loader(*[2] * me()))
     CASES[f"{name}_fails"] = lambda f=consume: f(loader(2, OSError("bad disk") if me() else 2, 2))
+    CASES[f"{name}_is_nested"] = lambda f=consume: f(jaxops.prefetch(loader(2), over("data")))
     CASES[f"{name}_has_other_names"] = lambda f=consume: f([{"xy"[me()]: np.ones(2)}])
     CASES[f"{name}_has_other_shapes"] = lambda f=consume: f([{"x": np.ones((2, 1 + me()))}])
     CASES[f"{name}_has_other_scalars"] = lambda f=consume: f([{"t": np.int32(me())}])
@@ -168,7 +169,7 @@ def a_local_prefetch_is_on_its_own():
 
 @case
 def global_batches_are_fed_as_they_are():
-    twice = jaxops.prefetch(jaxops.prefetch(loader(2), over("data")), over("data"))
+    twice = jaxops.prefetch(list(jaxops.prefetch(loader(2), over("data"))), over("data"))
     return whole(jaxops.ParallelExecutor(echo).run((), next(twice))[1])
 
 

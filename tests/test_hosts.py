@@ -154,6 +154,13 @@ def test_there_is_one_agreement_a_step_on_the_callers_thread(results):
     assert not any("jaxops-feed" in names for names in results["threads"])
 
 
+@BOTH
+def test_a_prefetch_that_spans_processes_is_not_read_from_a_thread(source, results):
+    for seen in results[f"{source}_is_nested"]:
+        assert (seen["taken"], seen["error"]) == ([], "ValueError")
+        assert "Give the loader itself" in seen["message"]
+
+
 def test_one_process_makes_no_agreement(mesh, monkeypatch):
     monkeypatch.delattr(jaxops._hosts.Hosts, "agree")
     feed = jaxops.prefetch([{"x": np.arange(4)}], NamedSharding(mesh, P("data")))
