@@ -8,6 +8,7 @@ import numpy as np
 
 from ._leaves import Problem, PyTree, refuse
 from ._placement import PINNED_MEMORY, describe_sharding
+from ._traced import is_transformed
 from ._weight_scale_int64 import INT64_MAX, as_integer
 from ._weight_scale_leaves import (
     is_too_coarse,
@@ -72,7 +73,7 @@ def apply_weight_scale(
     factor = rule.factor(iteration)
     if not donate:
         arrays = _select(arrays, fires, factor)
-    elif any(isinstance(x, jax.core.Tracer) for x in (*arrays, fires, factor)):
+    elif is_transformed():
         arrays = _branch(arrays, fires, factor)  # Eager `grad` or `vmap` would really donate.
     elif fires is True:
         arrays = _multiply_in_place(arrays, factor)

@@ -176,6 +176,18 @@ def test_under_transformations_it_computes_and_donates_nothing(donate, dtype):
     assert not weights.is_deleted()
 
 
+@either_source
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
+@pytest.mark.parametrize("iteration", [IDLE, FIRING])
+@pytest.mark.parametrize("make", [np.array, jnp.array])
+def test_weights_that_a_transformed_function_closes_over_are_kept(
+    make, iteration, transform, source
+):
+    w, given = make(4.0), source(iteration)
+    result = transform(lambda x: x * halve(w, given, donate=True))(1.0)
+    assert (result, w) == (2 if iteration == FIRING else 4, 4)
+
+
 def test_a_new_iteration_or_scale_does_not_compile_again(compiles):
     weights = jaxops.apply_weight_scale(jnp.ones(3), 0, stepsize=2, scale=0.9)
     compiles.clear()
