@@ -24,6 +24,7 @@ Params = ParamSpec("Params")
 Out = TypeVar("Out")
 
 _NOT_COMPILED = "All that needs the compiled step, since JAX refuses these arguments."
+_AUDIT_INNER = "Audit the jitted function that it calls."
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -68,7 +69,7 @@ def audit(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             raise
         note = (
             f"{NOTHING_EXAMINED}: it needs the values of its arrays ({type(error).__name__}), so "
-            "it cannot be traced. Audit the jitted function that it calls."
+            f"it cannot be traced. {_AUDIT_INNER}"
         )
         return Report(unchecked=[note])
     except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()):
@@ -114,7 +115,8 @@ def checked(
     """`step`, audited before its first call.
 
     That call blocks for the audit, whose compile a jitted step then reuses. Later calls go
-    straight to the step, whatever their arguments.
+    straight to the step, whatever their arguments. It donates only what the step does. A plain
+    function is traced before it is called, so its Python side effects happen once more.
 
     Args:
         step: As for `audit`. Put `checked` outside `jax.jit`: a tracer is in no known place.
@@ -151,7 +153,14 @@ def _first_call(step: Any, args: Any, kwargs: Any, on_finding: str, ignore: Iter
         message = "jaxops.checked cannot audit a traced call. Put it outside jit, grad and vmap."
         warnings.warn(message, stacklevel=3)
         return False
-    report = audit(step, *args, **kwargs).without(*ignore)
+    try:
+        report = audit(step, *args, **kwargs).without(*ignore)
+    except Exception as error:
+        if on_finding == "raise" or hasattr(step, "lower"):
+            raise
+        # A plain function may work on arrays and fail on tracers. If not, the call shows why.
+        note = f"{NOTHING_EXAMINED}: it cannot be traced ({type(error).__name__}). {_AUDIT_INNER}"
+        report = Report(unchecked=[note])
     try:
         report.raise_if_any()
     except ValueError as error:

@@ -359,3 +359,16 @@ def test_checked_says_that_it_cannot_audit_a_traced_call_and_audits_the_next():
         jax.eval_shape(step, X)
     with pytest.warns(UserWarning, match="host-argument"):
         step(X)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x: x.block_until_ready(), lambda x: f"{x:.1f}", lambda x: x.sharding]
+)
+def test_checked_only_warns_of_a_plain_function_that_needs_real_arrays(use):
+    def step(x):
+        return use(x.sum())
+
+    with pytest.warns(UserWarning, match="cannot be traced"):
+        assert checked(step)(jnp.ones(4)) == step(jnp.ones(4))
+    with pytest.raises((AttributeError, TypeError)):
+        checked(step, on_finding="raise")(jnp.ones(4))
