@@ -31,7 +31,7 @@ class Pack:
 
     def compile(self) -> Callable[..., jax.Array]:
         def jaxops_pack(*arrays: jax.Array) -> jax.Array:
-            return jax.lax.concatenate([_bits(array).reshape(-1) for array in arrays], 0)
+            return jax.lax.concatenate([bits(array).reshape(-1) for array in arrays], 0)
 
         arrays = [_input(shape, self.dtype, self.sharding) for shape in self.shapes]
         jitted = jax.jit(jaxops_pack, out_shardings=replicated(self.sharding))
@@ -51,7 +51,7 @@ class Unpack:
         is_fused = drives(next(iter(self.sharding.device_set))) and self.dtype.kind not in "bc"
 
         def jaxops_unpack(flat: jax.Array) -> list[jax.Array]:
-            parts = (_split_fused if is_fused else jax.lax.split)(_bits(flat), sizes)
+            parts = (_split_fused if is_fused else jax.lax.split)(bits(flat), sizes)
             parts = [jax.lax.bitcast_convert_type(part, self.dtype) for part in parts]
             return list(map(jax.lax.reshape, parts, self.shapes))
 
@@ -59,13 +59,13 @@ class Unpack:
         return jax.jit(jaxops_unpack, out_shardings=self.sharding).lower(flat).compile()
 
 
-def _split_fused(bits: jax.Array, sizes: list[int]) -> list[jax.Array]:
+def _split_fused(flat: jax.Array, sizes: list[int]) -> list[jax.Array]:
     """`lax.split` launches a kernel for each part. XLA fuses parts that share an operand."""
-    zero = jax.lax.optimization_barrier(np.zeros((), bits.dtype))
-    return [jax.lax.bitwise_xor(part, zero) for part in jax.lax.split(bits, sizes)]
+    zero = jax.lax.optimization_barrier(np.zeros((), flat.dtype))
+    return [jax.lax.bitwise_xor(part, zero) for part in jax.lax.split(flat, sizes)]
 
 
-def _bits(array: jax.Array) -> jax.Array:
+def bits(array: jax.Array) -> jax.Array:
     """As integers, where it can be: even a slice may alter a NaN of a narrow float."""
     if array.dtype.kind in "bc":
         return array

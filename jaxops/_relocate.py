@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from ._download import download_in_place, likeness
 from ._leaves import grouped, is_key
 from ._placement import DEVICE_MEMORY, replicated, with_memory
+from ._programs import bits
 from ._upload import upload
 
 
@@ -73,12 +75,30 @@ def _reshard(arrays: list[Any], targets: list[Sharding], independent: bool) -> l
         # JAX cannot change the layout and the memory in one call.
         source, middle = array.sharding, with_memory(target, DEVICE_MEMORY)
         result = jax.device_put(array, with_memory(source, DEVICE_MEMORY))
-        result = jax.device_put(jax.device_put(_within_reach(result, middle), middle), target)
+        result = jax.device_put(_resplit(result, middle), target)
         # Here `may_alias=False` is ignored, and shards that stay on their device are shared.
         if independent and source.device_set & target.device_set:
             result = _duplicate(result)
         results.append(result)
     return results
+
+
+def _resplit(array: jax.Array, target: Sharding) -> jax.Array:
+    if not (_is_widened(array) and _split_differs(array, target)):
+        return jax.device_put(_within_reach(array, target), target)
+    with jax.set_mesh(None):
+        moved = _resplit(bits(array), target)
+        return jax.device_put(jax.lax.bitcast_convert_type(moved, array.dtype), target)
+
+
+def _is_widened(array: jax.Array) -> bool:
+    """Whether XLA would cut or gather `array` as wider floats, which alters a NaN."""
+    is_narrow = array.dtype in (jnp.bfloat16, jnp.float8_e5m2) and not array.weak_type
+    return is_narrow and _platform(array.sharding) == "cpu"
+
+
+def _split_differs(array: jax.Array, target: Sharding) -> bool:
+    return array.sharding.shard_shape(array.shape) != target.shard_shape(array.shape)
 
 
 def _within_reach(array: jax.Array, target: Sharding) -> jax.Array:
@@ -88,9 +108,7 @@ def _within_reach(array: jax.Array, target: Sharding) -> jax.Array:
         if source.device_set == target.device_set:
             return array
         array = array.addressable_data(0)  # It is replicated, or it would have been refused.
-    elif source.num_devices > 1 and source.shard_shape(array.shape) != target.shard_shape(
-        array.shape
-    ):
+    elif source.num_devices > 1 and _split_differs(array, target):
         if _devices_in_order(source) == _devices_in_order(target):
             return _compiled_reshard(array, target)
         array = _compiled_reshard(array, replicated(source)).addressable_data(0)

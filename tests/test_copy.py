@@ -162,6 +162,17 @@ def test_every_dtype_keeps_its_bits(dtype, size, target):
     assert_same_bits([result, jaxops.to_numpy(result)], [random_bits(size, dtype)] * 2)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, jnp.float8_e5m2, jnp.float8_e4m3fn])
+@pytest.mark.parametrize(
+    ("source", "target"), [("rows", "whole"), ("whole", "explicit"), ("columns", "rows")]
+)
+def test_a_new_split_keeps_the_nans_of_narrow_floats(source, target, dtype):
+    values = random_bits((256, 256), dtype)
+    result = jaxops.copy(jaxops.copy(values, placement(source)), placement(target))
+    assert result.sharding == placement(target)
+    assert_same_bits(result, values)
+
+
 @pytest.mark.parametrize("target", [marked("third"), marked("gpu")])
 @pytest.mark.parametrize("size", [8, 1024])
 def test_awkward_numpy_arrays(target, size):
