@@ -282,9 +282,13 @@ def test_a_step_with_a_ref_is_not_compiled(closed_over):
 
 
 def test_the_donations_of_an_inlined_jit_are_unchecked():
-    report = audit(jax.jit(lambda x: x.sum(), inline=True, donate_argnums=0), X)
+    step = jax.jit(lambda x: x.sum(), inline=True, donate_argnums=0)
+    report = audit(step, X)
     assert found(report) == [("host-argument", "x")]
-    assert "donations" in report.unchecked[0]
+    if "donated_invars" in str(jax.make_jaxpr(lambda x: step(x))(X)):  # JAX 0.12 inlines later.
+        assert found(audit(step, jnp.asarray(X))) == [("unused-donation", "x")]
+    else:
+        assert "donations" in report.unchecked[0]
 
 
 def test_unreadable_program_text_is_unchecked(monkeypatch):
