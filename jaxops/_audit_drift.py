@@ -11,6 +11,7 @@ from ._audit_arguments import is_scalar
 from ._audit_graph import Graph, Value
 from ._audit_trace import Argument, Program
 from ._describe import NUMPY_MEMORY, contrast, is_concrete
+from ._leaves import is_key
 from ._placement import describe_sharding, same_placement
 from ._report import Finding
 
@@ -104,7 +105,7 @@ def _state(program: Program, graph: Graph) -> Iterator[tuple[int, int]]:
         near = [free[n] for n in range(min(len(free), 8)) if taken.isdisjoint(free[n])]
         best = [positions for positions in near if _updates(graph.outputs[positions[0]], value)]
         is_container = bool(layout[0][0])
-        if is_container or argument.donated or _is_key(argument.aval):
+        if is_container or argument.donated or _is_any_key(argument.aval):
             best += near
         if best:
             pairs.update(zip(members, best[0], strict=True))
@@ -131,6 +132,6 @@ def _updates(output: Value, value: Value, added: bool = False, depth: int = 6) -
     return any(_updates(v, value, added or op.name in _UPDATES, depth - 1) for v in op.inputs[:3])
 
 
-def _is_key(aval: Any) -> bool:
+def _is_any_key(aval: Any) -> bool:
     is_raw_key = aval.shape == (2,) and aval.dtype == "uint32"
-    return is_raw_key or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    return is_raw_key or is_key(aval)

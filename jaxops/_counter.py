@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
@@ -13,6 +12,7 @@ from jax.sharding import Sharding
 from ._leaves import refuse
 from ._placement import describe_sharding
 from ._policy import Target, resolve
+from ._traced import is_transformed
 from ._weight_scale_int64 import INT64_MAX, Iteration, host_integer, host_words
 
 # Iterations per upload. More would share its cost further, but the split compiles more slowly.
@@ -45,8 +45,6 @@ class IterationCounter:
         self._value = host_integer(start, "start")
         self._sharding = None if to is None else _resolve(to)
         self._uploaded: list[jax.Array] = []  # From `value` on, last first.
-        with jax.ensure_compile_time_eval():
-            self._untraced = jax.extend.core.get_opaque_trace_state()
 
     @property
     def value(self) -> int:
@@ -62,7 +60,7 @@ class IterationCounter:
         return self
 
     def __next__(self) -> Iteration:
-        if jax.extend.core.get_opaque_trace_state() != self._untraced:
+        if is_transformed():
             raise RuntimeError(
                 "next(counter) was called inside jit or another JAX transformation, where every "
                 "call would see the same iteration. Call it outside, and pass the result in."
