@@ -49,6 +49,9 @@ def audit(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     Returns:
         A `Report`, in which a path starts with the name of the step's parameter.
 
+    Raises:
+        TypeError: For a traced argument, as under `jit`: a tracer is in no known place.
+
     Examples:
         >>> @jax.jit
         ... def loss(w, batch):

@@ -85,7 +85,8 @@ def describe(tree: PyTree) -> Description:
     """Where each array of `tree` is, and how full that makes each memory.
 
     It reads no data, so it does not block, and it works on arrays that span processes and on
-    `jax.ShapeDtypeStruct`s. Leaves that are not arrays are left out.
+    `jax.ShapeDtypeStruct`s. Under `jit` a tracer has no devices, sharding or memory kind. Leaves
+    that are not arrays are left out.
 
     Returns:
         A tuple of `TensorInfo`, which prints as a table. Its `totals` maps each

@@ -95,8 +95,9 @@ class ParallelExecutor:
     ) -> tuple[PyTree, dict[str, Any]]:
         """Start one step, and return the new state and the fetched outputs.
 
-        It donates `state`, and does not wait for the step. NumPy arrays in the feed are free on
-        return. A call that is refused has donated nothing, and leaves the reader's batch unread.
+        It donates `state`, never the feed, whose NumPy arrays are free on return. It waits for the
+        reader's batch and for other processes, but not for this step. A call that is refused has
+        donated nothing, and leaves the reader's batch unread. It cannot be called under `jit`.
 
         Args:
             state: From `place` or the last run. A leaf from elsewhere is first brought into place.
@@ -147,7 +148,10 @@ class ParallelExecutor:
         return Report([*report.findings, *strays], report.collectives, report.unchecked)
 
     def close(self) -> None:
-        """End the reader's thread, if there is one, and free the batches that it read ahead."""
+        """End the reader's thread, if there is one, and free the batches that it read ahead.
+
+        It waits up to 2 s for a reader that is in the middle of a batch.
+        """
         self._source.close()
 
     def __enter__(self) -> Self:

@@ -13,7 +13,8 @@ def feedable(batch: Mapping[str, Any], name: str, value: PyTree) -> PyTree:
     """`batch[name]` if it was fed, and otherwise `value`.
 
     It is pure, and the choice is made while the step is traced. So under `jit`, whatever only
-    `value` needed is not run on the device, and no gradient flows into it.
+    `value` needed is not run on the device, and no gradient flows into it. It does not block or
+    donate, and the result may share memory with whichever it chose.
 
     Args:
         batch: The step's batch.

@@ -24,11 +24,16 @@ def prefetch(
     """Iterate over `batches` while a thread reads and uploads the next ones.
 
     The thread starts now. Each batch is an independent, committed copy, so the loader may refill
-    one buffer and the step may donate the batch. `next` blocks until its batch has arrived, and
-    raises a loader's exception in its turn. Closing or dropping the iterator ends the thread.
+    one buffer and the step may donate the batch. Unlike `copy`, it stages `pinned_empty` sources
+    too, since a direct upload would hold the loader until the running step has ended.
+
+    `next` blocks until its batch has arrived, and raises a loader's exception in its turn. Call it
+    outside `jit`: inside, the batch would become a constant. Closing or dropping the iterator ends
+    the thread.
 
     If `to` spans processes, each gives its own rows and gets the global batch. Then `next` is a
-    collective: all processes stop when one runs out, and all raise when one fails.
+    collective: all processes stop when one runs out, and all raise when one fails. Call it from the
+    thread that runs the steps. Such a feed is refused as a reader, or as a `prefetch`'s source.
 
     Args:
         batches: Any iterable of pytrees. Leaves may be NumPy or JAX arrays, torch tensors, or

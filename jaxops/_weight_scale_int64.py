@@ -20,7 +20,7 @@ INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Iteration:
-    """What `next(counter)` gives: pass it on as `iteration`."""
+    """What `next(counter)` gives: pass it on as `iteration`. Its fields are not public."""
 
     # uint32[2]: high and low, in two's complement. One array, as each costs a call time.
     words: Any
