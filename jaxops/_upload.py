@@ -54,8 +54,9 @@ def _put_simply(array: np.ndarray, sharding: Sharding) -> jax.Array:
 
 
 def _put(array: np.ndarray, sharding: Sharding) -> jax.Array:
-    """`jax.device_put`, in a third of its time. A transfer guard must see an explicit transfer."""
-    if jax.transfer_guard_host_to_device.value is not None:
+    """`jax.device_put`, in a third of its time."""
+    # The quick way is implicit to a transfer guard, and leaves host memory out of the array's type.
+    if jax.transfer_guard_host_to_device.value is not None or sharding.memory_kind != DEVICE_MEMORY:
         return jax.device_put(array, sharding)
     return jax.make_array_from_callback(array.shape, sharding, lambda index: view(array, index))
 
