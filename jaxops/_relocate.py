@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from ._download import download_in_place, likeness
 from ._leaves import grouped, is_key
-from ._placement import DEVICE_MEMORY, replicated, with_memory
+from ._placement import DEVICE_MEMORY, on_device, replicated, with_memory
 from ._programs import bits
 from ._upload import upload
 
@@ -74,11 +74,11 @@ def _reshard(arrays: list[Any], targets: list[Sharding], independent: bool) -> l
     for array, target in zip(arrays, targets, strict=True):
         # JAX cannot change the layout and the memory in one call.
         source, middle = array.sharding, with_memory(target, DEVICE_MEMORY)
-        result = jax.device_put(array, with_memory(source, DEVICE_MEMORY))
-        result = jax.device_put(_resplit(result, middle), target)
+        result = _put_shards(array, with_memory(source, DEVICE_MEMORY))
+        result = _put_shards(_resplit(result, middle), target)
         # Here `may_alias=False` is ignored, and shards that stay on their device are shared.
         if independent and source.device_set & target.device_set:
-            result = _duplicate(result)
+            result = _put_shards(result, target, may_alias=False)
         results.append(result)
     return results
 
@@ -130,10 +130,12 @@ def _compiled_reshard(array: jax.Array, sharding: Sharding) -> jax.Array:
         return jax.jit(jaxops_reshard, out_shardings=sharding)(array)
 
 
-def _duplicate(array: jax.Array) -> jax.Array:
+def _put_shards(array: jax.Array, target: Sharding, may_alias: bool = True) -> jax.Array:
+    """`array` at `target`, which has its split. JAX would compile this for a global array."""
     if array.is_fully_addressable:
-        return jax.device_put(array, array.sharding, may_alias=False)
-    shards = [_duplicate(shard.data) for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays(
-        array.shape, array.sharding, shards, dtype=array.dtype
-    )
+        return jax.device_put(array, target, may_alias=may_alias)
+    shards = [
+        _put_shards(shard.data, on_device(shard.device, target.memory_kind), may_alias)
+        for shard in array.addressable_shards
+    ]
+    return jax.make_array_from_single_device_arrays(array.shape, target, shards, dtype=array.dtype)
