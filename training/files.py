@@ -1,13 +1,16 @@
 """Read images and labels from an `.npz` file or a folder of IDX files, as people save them."""
 
+import contextlib
 import gzip
 import math
 import struct
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from .settings import RunError
 
@@ -20,7 +23,12 @@ ARRAYS = {
 }
 _IDX_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _MAX_CLASSES = 100_000
-_DAMAGED = (OSError, EOFError, ValueError, struct.error, zipfile.BadZipFile, zlib.error)
+_GZIP, _ZIP = b"\x1f\x8b", b"PK"
+_DAMAGED = (
+    *(OSError, EOFError, ValueError, struct.error, zlib.error),
+    *(zipfile.BadZipFile, RuntimeError),  # An archive's index.
+    *(SyntaxError, tokenize.TokenError),  # An array's header.
+)
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
@@ -40,22 +48,35 @@ def read(path: Path) -> dict[str, np.ndarray]:
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     remedy = f"Save {', '.join(ARRAYS)} as arrays of numbers with numpy.savez."
     with path.open("rb") as file:
-        if (start := file.read(2)) != b"PK":
-            found = "a pickle, which could run code" if start[:1] == b"\x80" else "not an .npz"
-            raise RunError(f"the file is {found if start else 'empty'}. {remedy}")
+        if not _ZIP.startswith((start := file.read(512))[:2]):
+            raise RunError(f"the file is {_describe(start)}. {remedy}")
         file.seek(0)
         try:
-            with np.load(file, allow_pickle=False) as archive:
+            with NpzFile(file, allow_pickle=False) as archive:
                 if missing := [name for name in ARRAYS if name not in archive]:
                     held = ", ".join(archive) or "nothing"
                     raise RunError(f"missing {', '.join(missing)}; it holds {held}. {remedy}")
-                return {name: archive[name] for name in ARRAYS}
+                arrays = {name: archive[name] for name in ARRAYS}
         except _DAMAGED as error:
             if "allow_pickle" in str(error):
                 raise RunError(
                     f"it holds pickled objects, which could run code. {remedy}"
                 ) from None
             raise RunError(f"truncated or damaged ({error}). Save or copy it again.") from error
+    if others := [name for name in ARRAYS if not isinstance(arrays[name], np.ndarray)]:
+        raise RunError(f"{others[0]} is not a NumPy array. {remedy}")
+    return arrays
+
+
+def _describe(start: bytes) -> str:
+    """What a file that is not a zip archive is, by its first bytes."""
+    if start.startswith(_GZIP):
+        with contextlib.suppress(zlib.error):
+            start = zlib.decompressobj(wbits=31).decompress(start)
+    # The second is what numpy.save makes of a dict.
+    if start.startswith(b"\x80") or (start.startswith(b"\x93NUMPY") and b"'|O'" in start):
+        return "a pickle, which could run code"
+    return "neither an .npz nor a folder of IDX files"
 
 
 def _read_folder(folder: Path) -> dict[str, np.ndarray]:
@@ -66,7 +87,8 @@ def _read_folder(folder: Path) -> dict[str, np.ndarray]:
             example = f"{'train' if 'train' in name else 't10k'}-"
             example += "images-idx3-ubyte" if name[0] == "x" else "labels-idx1-ubyte"
             raise RunError(f"missing the IDX file for {name}. Add it, as {example} or its .gz.")
-        if len({file.name.removesuffix(".gz") for file in files}) > 1:
+        # Some tools unzip MNIST's train-images-idx3-ubyte.gz as train-images.idx3-ubyte.
+        if len({file.name.removesuffix(".gz").replace(".", "-") for file in files}) > 1:
             names = " and ".join(file.name for file in files)
             raise RunError(f"{names} could each be {name}. Keep one in the folder.")
         arrays[name] = _read_idx(files[0])
@@ -76,7 +98,7 @@ def _read_folder(folder: Path) -> dict[str, np.ndarray]:
 def _read_idx(path: Path) -> np.ndarray:
     content = path.read_bytes()
     try:
-        if content.startswith(b"\x1f\x8b"):  # Browsers unzip these, and keep the name.
+        if content.startswith(_GZIP):  # Browsers unzip these, and keep the name.
             content = gzip.decompress(content)
         zero, code, ndim = struct.unpack_from(">HBB", content)
         if zero or code not in _IDX_DTYPES:
@@ -94,8 +116,11 @@ def _tidy(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     for name, array in arrays.items():
         if array.dtype.kind not in "buif" or array.size == 0:
             raise RunError(f"{name} is {array.dtype}{list(array.shape)}. It must hold numbers.")
-        if not np.isfinite([array.min(), array.max()]).all():
+        largest = np.abs([float(array.min()), float(array.max())]).max()
+        if not np.isfinite(largest):
             raise RunError(f"{name} holds NaN or infinity. Remove or fill those rows.")
+        if largest > np.finfo(np.float32).max:
+            raise RunError(f"{name} holds values too large for float32. Scale them down.")
     x_train, x_test = (_images(name, arrays[name]) for name in ("x_train", "x_test"))
     y_train, y_test = (_labels(name, arrays[name]) for name in ("y_train", "y_test"))
     for part, x, y in (("train", x_train, y_train), ("test", x_test, y_test)):

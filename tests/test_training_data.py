@@ -1,0 +1,273 @@
+"""Data files as people really save them, and as they really go wrong."""
+
+import gzip
+import pickle
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+from test_training import invoke, refusal, summary, tiny_model  # noqa: F401
+
+from jaxops.training.data import load
+from jaxops.training.step import Learner
+
+IDX_NAMES = {
+    "x_train": "train-images-idx3-ubyte",
+    "y_train": "train-labels-idx1-ubyte",
+    "x_test": "t10k-images-idx3-ubyte",
+    "y_test": "t10k-labels-idx1-ubyte",
+}
+IDX_CODES = {"u1": 8, "i4": 12, "f4": 13}
+
+
+def arrays(images=lambda x: x, labels=lambda y: y, channels=()):
+    """A small data set with every byte in it. Its images are not square, so a swap shows."""
+    rng = np.random.default_rng(0)
+    x = rng.permutation(np.arange(30 * 48 * np.prod(channels, dtype=int)) % 256)
+    x, y = x.astype(np.uint8).reshape(30, 8, 6, *channels), np.arange(30, dtype=np.uint8) % 3
+    return {
+        "x_train": images(x[:19]),
+        "y_train": labels(y[:19]),
+        "x_test": images(x[19:]),
+        "y_test": labels(y[19:]),
+    }
+
+
+def npz(folder, named, save=np.savez):
+    save(folder / "my images.npz", **named)
+    return folder / "my images.npz"
+
+
+def idx(folder, named, rename=lambda name: name, pack=bytes):
+    folder = folder / "my images [2]"
+    folder.mkdir(exist_ok=True)
+    for name, x in named.items():
+        kind = x.dtype.str[1:]
+        header = struct.pack(f">HBB{x.ndim}I", 0, IDX_CODES[kind], x.ndim, *x.shape)
+        (folder / rename(IDX_NAMES[name])).write_bytes(
+            pack(header + x.astype(f">{kind}").tobytes())
+        )
+    return folder
+
+
+def gzipped(folder, named):
+    return idx(folder, named, lambda name: f"{name}.gz", gzip.compress)
+
+
+def assert_loads_as(path, expected):
+    data = load(str(path))
+    for name, array in expected.items():
+        array = array.astype(np.int32) if array.ndim == 1 else array.reshape(len(array), 8, 6, -1)
+        np.testing.assert_array_equal(getattr(data, name), array, strict=True)
+    assert data.checksum == load(str(npz(path.parent, expected))).checksum
+
+
+def dotted(name):
+    return name.replace("-idx", ".idx")
+
+
+CONTAINERS = {
+    "npz": npz,
+    "compressed npz": lambda folder, named: npz(folder, named, np.savez_compressed),
+    "npz with more in it": lambda folder, named: npz(folder, named | {"notes": {"a": 1}}),
+    "idx": idx,
+    "gzipped idx": gzipped,
+    "idx beside its archives": lambda *both: gzipped(*both) and idx(*both),
+    "idx unzipped by a browser": lambda *both: idx(*both, lambda name: f"{name}.gz"),
+    "idx with the names inside MNIST's archives": lambda *both: idx(*both, dotted),
+    "those beside their archives": lambda *both: gzipped(*both) and idx(*both, dotted),
+    "idx with EMNIST's names": lambda *both: idx(
+        *both, lambda name: f"emnist-digits-{name.replace('t10k', 'test')}"
+    ),
+}
+IMAGES = {
+    "a channel axis": lambda x: x[..., None],
+    "channels first": lambda x: x[:, None],
+    "int64": lambda x: x.astype(np.int64),
+    "float32": lambda x: x.astype(np.float32),
+    "float64 to 1": lambda x: x / 255,
+    "float32 to 1": lambda x: x.astype(np.float32) / 255,
+    "float32 by a reciprocal": lambda x: x * np.float32(1 / 255),
+    "float16 to 1": lambda x: (x / 255).astype(np.float16),
+    "big-endian": lambda x: x.astype(">f4"),
+    "Fortran order": np.asfortranarray,
+}
+LABELS = {
+    "int64": lambda y: y.astype(np.int64),
+    "float": lambda y: y.astype(np.float32),
+    "a column": lambda y: y[:, None],
+    "one-hot": lambda y: np.eye(3)[y],
+    "one-hot bools": lambda y: np.eye(3, dtype=bool)[y],
+}
+
+
+@pytest.mark.parametrize("form", CONTAINERS)
+def test_every_container_holds_the_same_data(tmp_path, form):
+    assert_loads_as(CONTAINERS[form](tmp_path, arrays()), arrays())
+
+
+@pytest.mark.parametrize("form", IMAGES)
+def test_every_form_of_images_becomes_the_same_bytes(tmp_path, form):
+    assert_loads_as(npz(tmp_path, arrays(images=IMAGES[form])), arrays())
+
+
+@pytest.mark.parametrize("form", LABELS)
+def test_every_form_of_labels_becomes_the_same_classes(tmp_path, form):
+    assert_loads_as(npz(tmp_path, arrays(labels=LABELS[form])), arrays())
+
+
+def test_idx_files_may_hold_wider_numbers(tmp_path):
+    wide = arrays(IMAGES["float32 to 1"], lambda y: y.astype(np.int32))
+    assert_loads_as(idx(tmp_path, wide), arrays())
+
+
+@pytest.mark.parametrize("axis", [1, 3])
+def test_colour_may_come_first_or_last(tmp_path, axis):
+    path = npz(tmp_path, arrays(lambda x: np.moveaxis(x, 3, axis), channels=[3]))
+    assert_loads_as(path, arrays(channels=[3]))
+
+
+@pytest.mark.parametrize("images", [lambda x: x / 127.5 - 1, lambda x: x / 256, lambda x: x * 9.0])
+def test_images_that_are_not_bytes_keep_their_values(tmp_path, images):
+    expected = arrays(lambda x: images(x).astype(np.float32))
+    assert_loads_as(npz(tmp_path, arrays(images)), expected)
+
+
+def test_the_device_receives_bytes(tmp_path, monkeypatch):
+    received, standardise = [], Learner.standardise
+
+    def watched(learner, images):
+        received.append((len(images), images.dtype))
+        return standardise(learner, images)
+
+    monkeypatch.setattr(Learner, "standardise", watched)
+    flags = "--model", "tiny", "--steps", 2, "--batch-size", 6, "--out", tmp_path / "my run"
+    assert invoke("--data", gzipped(tmp_path, arrays()), *flags).exit_code == 0
+    assert summary(tmp_path / "my run")["test_rows"] == 11
+    assert set(received) == {(6, np.dtype(np.uint8)), (8, np.dtype(np.uint8))}  # Train, and test.
+
+
+def test_each_epoch_draws_every_row_once_from_any_position(tmp_path):
+    data = load(str(npz(tmp_path, arrays() | {"y_train": np.arange(19)})))
+
+    def rows(size, count, seed=0, position=0):
+        drawn = []
+        for _, batch in zip(range(count), data.train_batches(size, seed, position), strict=False):
+            np.testing.assert_array_equal(batch["image"], data.x_train[batch["label"]])
+            drawn.extend(batch["label"])
+        return drawn
+
+    whole = rows(4, 19)
+    epochs = np.reshape(whole, (4, 19))
+    assert (np.sort(epochs) == np.arange(19)).all()
+    assert len(np.unique(epochs, axis=0)) == 4
+    assert rows(4, 13, position=24) == whole[24:]
+    assert rows(38, 2) == whole != rows(4, 19, seed=1)
+
+
+def refused(path):
+    out = path.parent / "run"
+    line = refusal("--data", path, "--out", out)
+    assert not out.exists()
+    assert str(path) in line
+    return line.replace(str(path), "")  # The test's name is in it.
+
+
+def without(name):
+    return {key: value for key, value in arrays().items() if key != name}
+
+
+@pytest.mark.parametrize("save", [npz, idx])
+@pytest.mark.parametrize("name", IDX_NAMES)
+def test_a_missing_array_is_named(tmp_path, save, name):
+    assert name in refused(save(tmp_path, without(name))).split("missing")[1].split(";")[0]
+
+
+@pytest.mark.parametrize("save", [npz, idx])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("y_train", "x_train has 19 rows but y_train has 18"),
+        ("x_test", "x_test has 10 rows but y_test has 11"),
+    ],
+)
+def test_mismatched_lengths_are_named(tmp_path, save, name, cause):
+    assert cause in refused(save(tmp_path, arrays() | {name: arrays()[name][1:]}))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("x_train", lambda x: x.reshape(19, -1), "x_train has the shape (19, 48)"),
+        ("x_train", lambda x: np.where(x == 7, np.nan, x), "x_train holds NaN"),
+        ("x_train", lambda x: x * 1e300, "too large for float32"),
+        ("x_test", lambda x: x[:, 1:], "(7, 6, 1) in x_test"),
+        ("x_test", lambda x: x / 255, "x_train is uint8 but x_test is float64"),
+        ("x_test", lambda x: x[:0], "x_test is uint8[0, 8, 6]"),
+        ("x_test", lambda x: x.astype(object), "pickle"),
+        ("y_train", lambda y: y.astype(str), "y_train is <U3"),
+        ("y_train", lambda y: y - 1.0, "y_train[0] is -1"),
+        ("y_train", lambda y: y / 2, "y_train[1] is 0.5"),
+        ("y_test", lambda y: 1 - np.eye(3)[y], "not one-hot"),
+    ],
+)
+def test_an_array_that_cannot_be_used_is_named(tmp_path, name, change, cause):
+    assert cause in refused(npz(tmp_path, arrays() | {name: change(arrays()[name])}))
+
+
+@pytest.mark.parametrize("form", ["npz", "compressed npz", "idx", "gzipped idx"])
+@pytest.mark.parametrize("end", [0, 1, 3, 10, 200, -1])
+def test_a_truncated_file_is_called_so(tmp_path, form, end):
+    path = CONTAINERS[form](tmp_path, arrays())
+    file = next(path.glob("train-images*")) if path.is_dir() else path
+    file.write_bytes(file.read_bytes()[:end])
+    line = refused(path)
+    assert "truncated" in line
+    assert path == file or file.name in line
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(b"(190, 8, 6)", b"(190, 8, 6 "), (b"'|u1'", b"'|,1'"), (b"\x07\x07\x07", b"\x07\x08\x07")],
+    ids=["shape", "dtype", "pixel"],
+)
+def test_a_changed_byte_is_damage(tmp_path, old, new):
+    # So large that the header is parsed before the checksum is compared.
+    large = {"x_train": np.full((190, 8, 6), 7, np.uint8), "y_train": np.zeros(190)}
+    path = npz(tmp_path, arrays() | large)
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    assert "damaged" in refused(path)
+
+
+def test_a_zip_of_other_files_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "images.zip", "w") as archive:
+        for name in IDX_NAMES:
+            archive.writestr(name, "1,2,3")
+    assert "x_train is not a NumPy array" in refused(tmp_path / "images.zip")
+
+
+def test_two_data_sets_in_one_folder_are_refused(tmp_path):
+    idx(tmp_path, arrays(), lambda name: f"letters-{name}")
+    assert "could each be x_train" in refused(idx(tmp_path, arrays()))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        pickle.dump,
+        lambda named, file: file.write(gzip.compress(pickle.dumps(named))),
+        lambda named, file: np.save(file, named),
+        lambda named, file: np.savez(file, **dict.fromkeys(named, named)),
+    ],
+    ids=["plain", "gzipped", "in an npy", "in an npz"],
+)
+def test_a_pickle_is_named_and_never_loaded(tmp_path, save):
+    class Trace:
+        def __reduce__(self):
+            return (tmp_path / "loaded").touch, ()
+
+    with (tmp_path / "images.npz").open("wb") as file:
+        save(arrays() | {"trace": Trace()}, file)
+    assert "pickle" in refused(tmp_path / "images.npz")
+    assert not (tmp_path / "loaded").exists()
