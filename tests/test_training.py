@@ -43,9 +43,10 @@ def launch(*flags, devices=1, before="", platform="cpu"):
         "from jaxops.training.__main__ import main\nmain()"
     )
     xla = f"--xla_force_host_platform_device_count={devices}"
+    env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
     return subprocess.Popen(
         [sys.executable, "-c", program, *map(str, flags)],
-        env=os.environ | {"XLA_FLAGS": xla, "JAX_PLATFORMS": platform},
+        env=env | {"XLA_FLAGS": xla, "JAX_PLATFORMS": platform},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -61,7 +61,7 @@ class Checkpoints:
             "settings": dataclasses.asdict(settings),
             "data": {
                 "checksum": data.checksum,
-                "image_shape": data.x_train.shape[1:],
+                "image_shape": list(data.x_train.shape[1:]),
                 "classes": data.classes,
                 "mean": mean,
                 "deviation": deviation,
@@ -85,7 +85,8 @@ class Checkpoints:
             self._finish()
             return state, progress
         path, record = saved[-1], _record(saved[-1])
-        if record["data"]["checksum"] != self._constants["data"]["checksum"]:
+        data = self._constants["data"]
+        if any(record["data"][name] != data[name] for name in ("checksum", "image_shape")):
             raise RunError(
                 f"{path} was trained on other data than --data "
                 f"{self._constants['settings']['data']} now holds. "
@@ -98,8 +99,12 @@ class Checkpoints:
         )
         try:
             arrays = self._restore(path, _by_path(target))
-        except (OSError, ValueError, KeyError) as error:
-            raise _damaged(path, error) from error
+        except Exception as error:
+            # Orbax wraps an array's read error in a plain Exception. A full device is not damage.
+            cause = error.__cause__ if type(error) is Exception else error
+            if not isinstance(cause, OSError | ValueError | KeyError):
+                raise
+            raise _damaged(path, cause) from error
         state = jax.tree.unflatten(jax.tree.structure(initial), arrays)
         return state, Progress(**record["progress"])
 
@@ -111,17 +116,15 @@ class Checkpoints:
         self._orbax.save(self._folder / str(progress.step), args=ocp.args.Composite(**items))
 
     def _restore(self, path: Path, target: dict[str, Any]) -> list[jax.Array]:
+        stored = ocp.StandardCheckpointHandler().metadata(path / "state")
+        # Orbax would cast a wrong dtype without a word.
+        found, wanted = (
+            {(name, leaf.shape, leaf.dtype) for name, leaf in tree.items()}
+            for tree in (stored.tree, target)
+        )
+        if found != wanted:
+            raise ValueError(f"it differs from the model in {min(found ^ wanted)[0]}")
         with ocp.StandardCheckpointer() as reader:
-            stored = reader.metadata(path / "state").item_metadata
-            if stored is None:
-                raise ValueError("its arrays have no index")
-            # Orbax would cast a wrong dtype without a word.
-            found, wanted = (
-                {(name, leaf.shape, leaf.dtype) for name, leaf in tree.items()}
-                for tree in (stored.tree, target)
-            )
-            if found != wanted:
-                raise ValueError(f"it differs from the model in {min(found ^ wanted)[0]}")
             arrays = reader.restore(path / "state", target)
         return [arrays[name] for name in target]
 
@@ -130,8 +133,9 @@ class Checkpoints:
         if jax.process_index() == 0:
             for path in _saved(self._folder)[:-KEEP]:
                 path.rename(path.with_suffix(".old"))  # Atomic, unlike deleting.
-            for path in self._folder.glob("[0-9]*.old"):
-                shutil.rmtree(path)
+            for suffix in (".old", ".orbax-checkpoint-tmp*"):  # A killed save leaves the second.
+                for path in self._folder.glob(f"[0-9]*{suffix}"):
+                    shutil.rmtree(path)
 
 
 def _saved(folder: Path) -> list[Path]:
@@ -149,12 +153,11 @@ def _by_path(state: State) -> dict[str, Any]:
 def _record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads((path / "run" / "metadata").read_text())
-        version = record["format"]
-    except (OSError, ValueError, KeyError) as error:
+        if (version := record["format"]) == FORMAT:
+            return {name: record[name] for name in ("settings", "data", "progress")}
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(path, error) from error
-    if version != FORMAT:
-        raise RunError(f"{path} has format {version}, but this jaxops reads {FORMAT}. Upgrade it.")
-    return record
+    raise RunError(f"{path} has format {version}, but this jaxops reads {FORMAT}. Upgrade it.")
 
 
 def _damaged(path: Path, error: Exception) -> RunError:

@@ -1,0 +1,227 @@
+"""Runs that are killed, extended, contradicted or spread over processes, against a whole one."""
+
+import json
+import shutil
+import signal
+import socket
+
+import pytest
+from test_training import (
+    TINY,
+    checkpoints,
+    contents,
+    finish,
+    invoke,
+    launch,
+    metrics,
+    refusal,
+    summary,
+    tiny_model,  # noqa: F401
+)
+from test_training_data import LABELS, arrays, npz
+
+from jaxops.training.models import MODELS
+
+# Checkpoints fall inside epochs, and between firings and logs.
+SETTINGS = {
+    "--model": "tiny",
+    "--steps": 100,
+    "--batch-size": 8,
+    "--learning-rate": 0.01,
+    "--seed": 3,
+    "--stepsize": 7,
+    "--scale": 0.8,
+    "--upper-bound-iter": 95,
+}
+FLAGS = [*(word for pair in SETTINGS.items() for word in pair), "--checkpoint-every", 30]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return npz(tmp_path_factory.mktemp("data"), arrays())
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, data):
+    """A run on four devices that nothing interrupted."""
+    out = tmp_path_factory.mktemp("whole")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(MODELS, "tiny", TINY)
+        assert invoke("--data", data, "--out", out, *FLAGS).exit_code == 0
+    assert checkpoints(out) == {"60", "90", "100"}
+    return out
+
+
+@pytest.fixture
+def out(tmp_path, whole):
+    """A copy of that run."""
+    return shutil.copytree(whole, tmp_path / "my run")
+
+
+def resume(out, *flags):
+    result = invoke("--out", out, "--resume", *flags)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
+
+
+def results(out):
+    return [summary(out)[name] for name in ("final_loss", "test_accuracy", "steps", "firings")]
+
+
+KILL_IN_STEP_59 = """
+import itertools, os, signal
+from jaxops.training.checkpoints import Checkpoints
+from jaxops.training.outputs import Log
+add, save, steps = Log.add, Checkpoints.save, itertools.count(1)
+Checkpoints.save = lambda self, *what: (save(self, *what), self._finish())  # Or 30 may be lost.
+Log.add = lambda *what: os.kill(os.getpid(), signal.SIGKILL) if next(steps) == 59 else add(*what)
+"""
+KILL_WHILE_90_IS_WRITTEN = """
+import os, re, signal, sys
+def hook(event, arguments):
+    if event == "open" and re.search(r"checkpoints/90\\b.*/_METADATA$", str(arguments[0])):
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(hook)
+"""
+
+
+def test_a_run_that_is_killed_twice_ends_bit_for_bit_the_same(tmp_path, data, whole):
+    out = tmp_path / "run"
+
+    def killed(before, *flags):
+        finish(launch("--out", out, *flags, devices=4, before=before), -signal.SIGKILL)
+        complete = {name for name in checkpoints(out) if name.isdecimal()}
+        return sorted(map(int, complete)), len(checkpoints(out) - complete)
+
+    # Between the real kills: what one leaves in the first save, in a deletion and in the log.
+    (out / "checkpoints/0.orbax-checkpoint-tmp/state").mkdir(parents=True)
+    assert killed(KILL_IN_STEP_59, "--data", data, *FLAGS) == ([0, 30], 0)
+    assert metrics(out)[-1]["step"] > 30
+    (out / "checkpoints/0.old/state").mkdir(parents=True)
+    assert killed(KILL_WHILE_90_IS_WRITTEN, "--resume", *FLAGS[-2:]) == ([0, 30, 60], 1)
+    log = out / "metrics.jsonl"
+    log.write_bytes(log.read_bytes().partition(b'"step": 61')[0])
+
+    # The data may move, and even change its form.
+    moved = npz(tmp_path, arrays(lambda x: x[..., None] / 255, LABELS["one-hot"]))
+    assert "from step 60 " in resume(out, "--data", moved, "--checkpoint-every", 50)
+    assert [row["step"] for row in metrics(out)] == list(range(1, 101))
+    assert metrics(out) == metrics(whole)
+    assert results(out) == results(whole)
+    assert checkpoints(out) == {"30", "60", "100"}
+
+
+def assert_close(out, whole):
+    """Another split of a batch sums it in another order."""
+    for found, expected in zip(metrics(out), metrics(whole), strict=True):
+        assert found == pytest.approx(expected, rel=1e-4)
+    assert summary(out)["test_accuracy"] == summary(whole)["test_accuracy"]
+
+
+def test_a_checkpoint_restores_onto_fewer_devices(out, whole):
+    shutil.rmtree(out / "checkpoints/100")
+    stdout, stderr = finish(launch("--out", out, "--resume", devices=3))
+    assert "from step 90 " in stdout
+    assert not stderr
+    assert (summary(whole)["device_count"], summary(out)["device_count"]) == (4, 3)
+    assert_close(out, whole)
+
+
+def test_two_processes_train_as_one_does_and_one_resumes_their_run(tmp_path, data, whole):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = "--data", data, "--out", tmp_path, *FLAGS, "--coordinator", address
+    processes = [launch(*flags, "--num-processes", 2, "--process-id", n) for n in (0, 1)]
+    with processes[0], processes[1]:
+        try:
+            first, second = (finish(process)[0] for process in processes)
+        finally:
+            processes[1].kill()
+    assert "Test accuracy" in first
+    assert not any(word in second for word in ("step", "accuracy"))
+    assert (summary(tmp_path)["device_count"], summary(tmp_path)["test_rows"]) == (2, 11)
+    assert checkpoints(tmp_path) == checkpoints(whole)
+    assert_close(tmp_path, whole)
+
+    shutil.rmtree(tmp_path / "checkpoints/100")
+    assert "from step 90 " in resume(tmp_path)
+    assert summary(tmp_path)["device_count"] == 4
+    assert_close(tmp_path, whole)
+
+
+def test_more_steps_extend_a_run(out, whole):
+    resume(out, "--steps", 103)
+    assert metrics(out)[:100] == metrics(whole)
+    assert [row["step"] for row in metrics(out)[100:]] == [101, 102, 103]
+    assert summary(out)["settings"] == summary(whole)["settings"] | {"steps": 103}
+
+
+def untouched_refusal(out, *flags):
+    before = contents(out)
+    line = refusal("--out", out, *flags)
+    assert contents(out) == before
+    return line
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--model", "small"),
+        ("--steps", 99),
+        ("--batch-size", 64),
+        ("--learning-rate", 0.003),
+        ("--seed", 0),
+        ("--stepsize", 100),
+        ("--scale", 0.9),
+        ("--upper-bound-iter", 96),
+    ],
+)
+def test_a_flag_that_contradicts_the_checkpoint_is_refused_even_at_its_default(out, flag, value):
+    line = untouched_refusal(out, "--resume", flag, value)
+    assert f"{flag} {SETTINGS[flag]}, not {value}" in line
+
+
+@pytest.mark.parametrize(
+    "other",
+    [arrays(labels=lambda y: y[::-1]), arrays(images=lambda x: x.reshape(-1, 6, 8))],
+    ids=["labels", "shape"],
+)
+def test_other_data_is_refused(out, other):
+    assert "other data" in untouched_refusal(out, "--resume", "--data", npz(out.parent, other))
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_new_run_never_overwrites_an_old_one(out, data, finished):
+    if not finished:
+        for name in ("summary.json", "metrics.jsonl", "plot.png"):
+            (out / name).unlink()
+    assert "Add --resume" in untouched_refusal(out, "--data", data, *FLAGS)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda record: record | {"format": 2}, "has format 2"),
+        (lambda record: {"format": 1}, "cannot be restored"),
+        (lambda record: [], "cannot be restored"),
+    ],
+    ids=["later", "incomplete", "foreign"],
+)
+def test_a_record_that_cannot_be_read_is_refused(out, change, cause):
+    path = out / "checkpoints/100/run/metadata"
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+    assert cause in untouched_refusal(out, "--resume")
+
+
+@pytest.mark.parametrize("file", ["run/metadata", "state/_METADATA"])
+def test_a_checkpoint_that_was_copied_in_part_is_named(out, file):
+    path = out / "checkpoints/100" / file
+    path.write_bytes(path.read_bytes()[:20])
+    line = untouched_refusal(out, "--resume")
+    assert f"{out / 'checkpoints/100'} cannot be restored" in line
+    assert "Remove it" in line
+
+
+def test_a_checkpoint_of_a_model_that_has_changed_is_refused(out, monkeypatch):
+    monkeypatch.setitem(MODELS, "tiny", MODELS["small"])
+    assert "differs from the model" in untouched_refusal(out, "--resume")
