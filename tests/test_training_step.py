@@ -42,11 +42,16 @@ def guard_traffic(report, gradient_bytes):
     assert 0.95 < ratio < 1.1, f"{ratio:.2f} times the bytes of the gradients"
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_a_resnext_step_audits_clean_and_only_sums_its_gradients(cpus, monkeypatch, count):
-    # Its own widths and groups, in two stages of one block: more would repeat these.
+@pytest.fixture
+def resnext(monkeypatch):
+    """Its own widths and groups, in two stages of one block: more would repeat these."""
     monkeypatch.setitem(MODELS, "short", dataclasses.replace(MODELS["resnext101"], depths=(1, 1)))
-    report, gradient_bytes = audit("short", cpus[:count])
+    return "short"
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_resnext_step_audits_clean_and_only_sums_its_gradients(cpus, resnext, count):
+    report, gradient_bytes = audit(resnext, cpus[:count])
     assert (report.findings, report.unchecked) == ([], [])
     guard_traffic(report, gradient_bytes)
 
@@ -59,6 +64,21 @@ def test_the_guard_fails_when_a_copy_brings_the_whole_batch_to_each_device(cpus)
 
     with pytest.raises(AssertionError, match="not only all-reduces"):
         guard_traffic(*audit("tiny", cpus, plant))
+
+
+def test_the_guard_fails_when_the_weights_are_averaged_as_well(cpus, resnext):
+    average = jax.shard_map(
+        lambda params: jax.lax.pmean(params, "data"), in_specs=P(), out_specs=P(), check_vma=False
+    )
+
+    def plant(step):
+        def planted(state, batch, **extras):
+            return step(state | {"params": average(state["params"])}, batch, **extras)
+
+        return planted
+
+    with pytest.raises(AssertionError, match=r"2\.0\d times the bytes"):
+        guard_traffic(*audit(resnext, cpus[:2], plant))
 
 
 def steps_that_read(out, monkeypatch, devices):
