@@ -1,0 +1,110 @@
+"""What programs are written against. Add to it, but never change or remove a line."""
+
+import ast
+import dataclasses
+import inspect
+import operator
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+
+ROOT = Path(__file__).parents[1]
+SIGNATURES = """
+Finding(kind, path, nbytes, source, message)
+IterationCounter(start=0, to=None)
+ParallelExecutor(step, mesh=None, policy=None, reader=None, route='direct')
+ParallelExecutor.audit(self, state, feed=None, fetch=None, **extras)
+ParallelExecutor.close(self)
+ParallelExecutor.place(self, state)
+ParallelExecutor.run(self, state, feed=None, fetch=None, **extras)
+Policy(rules=(), default=None, mesh=None)
+Policy.explain(self, tree)
+Policy.shardings(self, tree)
+Report(findings=(), collectives=(), unchecked=())
+Report.raise_if_any(self)
+Report.to_dict(self)
+Report.without(self, *kinds_or_paths)
+TensorInfo(path, shape, dtype, nbytes, devices, memory_kind, committed, sharding)
+apply_weight_scale(weights, iteration, *, stepsize=None, upper_bound_iter=None, scale=1.0, \
+donate=False)
+audit(step, /, *args, **kwargs)
+checked(step, *, on_finding='warn', ignore=())
+copy(tree, to=None)
+copy_like(tree, like)
+copy_to_device(tree, to=None)
+copy_to_host(tree)
+describe(tree)
+feedable(batch, name, value)
+pinned(placement=None)
+pinned_empty(shape, dtype)
+place(tree, to)
+prefetch(batches, to=None, depth=2, remainder='error')
+release_pinned()
+set_pinned_limit(nbytes)
+to_numpy(tree)
+validate(tree, to)
+weight_scale(*, stepsize, scale, upper_bound_iter=None, mask=None)
+with_weight_scale(optimizer, *, stepsize, scale, upper_bound_iter=None, mask=None, aux=())
+""".strip().splitlines()
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_the_public_names():
+    names = {re.match(r"\w+", line)[0] for line in SIGNATURES}
+    assert set(jaxops.__all__) == public(jaxops) - {"training"} == names
+
+
+@pytest.mark.parametrize("line", SIGNATURES, ids=lambda line: line.partition("(")[0])
+def test_signature(line):
+    name = line.partition("(")[0]
+    parameters = inspect.signature(operator.attrgetter(name)(jaxops)).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    assert f"{name}{bare}" == line
+
+
+def test_the_attributes_of_what_users_hold():
+    executor = jaxops.ParallelExecutor(lambda state, batch: (state, {"sum": batch["x"].sum()}))
+    assert public(executor) == {"audit", "close", "consumed", "mesh", "place", "run"}
+    assert public(jaxops.Policy()) == {"default", "explain", "mesh", "rules", "shardings"}
+    assert public(jaxops.IterationCounter()) == {"value"}
+    with jaxops.prefetch([]) as feed:
+        assert public(feed) == {"close", "consumed", "wait_seconds"}
+    rows = jax.NamedSharding(executor.mesh, jax.P("data"))
+    collective = jaxops.audit(jax.numpy.sum, jaxops.place(np.ones(8), rows)).collectives[0]
+    fields = {field.name for field in dataclasses.fields(collective)}
+    assert fields == {"kind", "nbytes", "source", "serves"}
+
+
+def test_the_reference_has_an_entry_for_each_name():
+    entries = re.findall(r"^::: jaxops\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert sorted(entries) == sorted(jaxops.__all__)
+
+
+def test_importing_starts_no_back_end_and_no_thread():
+    script = """
+import sys, threading, jax, jaxops
+assert threading.active_count() == 1
+assert not {"flax", "orbax", "rich", "torch", "typer"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 3)  # Refused once a back end has started.
+assert len(jax.devices("cpu")) == 3
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", script], check=True)
+
+
+@pytest.mark.parametrize("folder", ["jaxops", "training"])
+def test_no_private_name_of_another_package_is_imported(folder):
+    for path in (ROOT / folder).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
+                assert not any("._" in name for name in names), path.name
