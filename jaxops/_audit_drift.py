@@ -24,11 +24,12 @@ def drifts(
     program: Program, graph: Graph, inputs: Sequence[Sharding | None], outputs: Sequence[Sharding]
 ) -> Iterator[Finding]:
     commits = _commits(program, graph, inputs, outputs)
-    for number, position in _state(program, graph):
+    avals = program.jaxpr.out_avals  # Each access makes the list anew.
+    for number, position in _state(program, graph, avals):
         argument, after = program.arguments[number], outputs[position]
         if argument.info.memory_kind == NUMPY_MEMORY and not is_scalar(argument.info):
             continue  # A `host-argument`, with the same fix.
-        change = _change(argument, program.jaxpr.out_avals[position], after, commits)
+        change = _change(argument, avals[position], after, commits)
         if change and argument.info.memory_kind:
             message = (
                 f"{change[0]}, so the next call compiles again. {change[1]} If this output is "
@@ -76,13 +77,12 @@ def _commits(
     )
 
 
-def _state(program: Program, graph: Graph) -> Iterator[tuple[int, int]]:
+def _state(program: Program, graph: Graph, avals: Sequence[Any]) -> Iterator[tuple[int, int]]:
     """Pairs of an argument and the output that is its next value.
 
     Nothing declares state, so it is what the step updates in place, a container that comes back
     with the same keys and types, or a lone array that is donated, added to, or a random key.
     """
-    avals = program.jaxpr.out_avals
     numbers = {argument.info.path: n for n, argument in enumerate(program.arguments)}
     pairs = {
         numbers[r.path]: r.position for r in program.results if r.in_place and r.path in numbers
