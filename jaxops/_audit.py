@@ -15,8 +15,9 @@ from ._audit_drift import drifts
 from ._audit_graph import Graph
 from ._audit_reshard import traffic
 from ._audit_trace import Call, Program
-from ._describe import has_shape, tensor_info
+from ._describe import tensor_info
 from ._hlo import Module
+from ._leaves import has_shape
 from ._placement import DEVICE_MEMORY, with_memory
 from ._report import NOTHING_EXAMINED, Collective, Finding, Report, check_names, some_paths
 

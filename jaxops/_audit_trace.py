@@ -19,8 +19,8 @@ from jax.extend.core import Literal
 from jax.sharding import Sharding
 
 from ._audit_source import definition
-from ._describe import TensorInfo, has_shape, is_concrete, size_of, tensor_info
-from ._leaves import leaf_paths
+from ._describe import TensorInfo, is_concrete, size_of, tensor_info
+from ._leaves import has_shape, leaf_paths
 
 _INLINED = "The step's own donations and shardings, since it is inlined or is not one jit."
 

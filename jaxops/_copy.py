@@ -110,8 +110,9 @@ def place(tree: PyTree, to: Target) -> PyTree:
 def to_numpy(tree: PyTree) -> PyTree:
     """Each array as a writable NumPy array in ordinary memory: a faster `jax.device_get`.
 
-    It waits for the data, and the results share memory with nothing. A typed PRNG key, which NumPy
-    cannot hold, stays one, with its data on the host. Other leaves pass through.
+    It waits for the data. Results overlap neither their sources nor each other, though small ones
+    may be parts of one allocation. A typed PRNG key, which NumPy cannot hold, stays one, with its
+    data on the host. Other leaves pass through.
 
     Raises:
         TypeError: For a traced leaf.

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
-from ._leaves import PyTree, is_array, leaf_paths, refuse, signature
+from ._leaves import PyTree, has_shape, leaf_paths, refuse, signature
 from ._placement import describe_sharding, device_name, same_placement
 from ._policy import Target, resolve
 from ._report import Finding, Report, byte_size, some_paths
@@ -137,11 +137,6 @@ def validate(tree: PyTree, to: Target) -> Report:
             findings.append(Finding("wrong-placement", path, info.nbytes, None, message))
     note = ": a tracer, or an abstract leaf without a sharding, is in no known place."
     return Report(findings, unchecked=[some_paths(unknown) + note] if unknown else [])
-
-
-def has_shape(leaf: object) -> bool:
-    """Whether `leaf` is an array, or stands for one."""
-    return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def size_of(array: Any) -> int:

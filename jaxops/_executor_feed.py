@@ -89,14 +89,7 @@ class Splitter:
         """`feed` as a dict of arrays and numbers, with this process's part of a global array."""
         tree = own_parts(as_arrays(dict(feed)), self.shardings)
         leaves = enumerate(jax.tree.leaves(tree))
-        refuse(
-            tree,
-            {
-                i: _NO_ARRAY
-                for i, x in leaves
-                if not (is_array(x) or isinstance(x, (int, float, complex)))
-            },
-        )
+        refuse(tree, {i: _NO_ARRAY for i, x in leaves if not _is_feedable(x)})
         return tree
 
     def _send(self, feed: dict[str, Any]) -> Batch:
@@ -169,6 +162,10 @@ def override(read: Batch, fed: Batch) -> Batch:
         counts = {i: x.shape[0] for i, x in enumerate(jax.tree.leaves(tree)) if x.shape}
         refuse_rows(tree, counts, "Feed as many rows as the reader's batch has.")
     return Batch(arrays, fed.rows)
+
+
+def _is_feedable(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, (int, float, complex))
 
 
 def _unpadded(arrays: dict[str, Any], rows: int) -> dict[str, Any]:

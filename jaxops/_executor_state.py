@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ._checks import DELETED
-from ._leaves import Problem, PyTree, is_array, refuse
+from ._leaves import Problem, PyTree, placeable, refuse
 from ._move import move
 from ._placement import describe_sharding, same_placement, to_sharding
 from ._policy import Policy, Target, resolve
@@ -39,7 +39,7 @@ class StatePlacer:
 
     def shardings(self, state: PyTree) -> list[Any]:
         """One for each leaf. A leaf may be abstract."""
-        leaves = list(map(_as_array, jax.tree.leaves(state)))
+        leaves = list(map(placeable, jax.tree.leaves(state)))
         shardings, problems = resolve(self.policy, state, leaves)
         for index, (leaf, sharding) in enumerate(zip(leaves, shardings, strict=True)):
             if leaf is None:
@@ -134,15 +134,9 @@ def strong(leaf: Any) -> Any:
     return leaf
 
 
-def _as_array(leaf: Any) -> Any:
-    if is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf
-    return np.asarray(leaf) if isinstance(leaf, (int, float, complex)) else None
-
-
 def _copy(state: PyTree, shardings: list[Any]) -> PyTree:
     def prepare(leaf: Any) -> Any:
-        return leaf if (array := _as_array(leaf)) is None else strong(array)
+        return leaf if (array := placeable(leaf)) is None else strong(array)
 
     with jax.set_mesh(None):
         return move(jax.tree.map(prepare, state), lambda _: (shardings, {}))

@@ -19,6 +19,18 @@ def is_array(leaf: object) -> bool:
     return isinstance(leaf, (np.ndarray, jax.Array))
 
 
+def has_shape(leaf: object) -> bool:
+    """Whether `leaf` is an array, or stands for one."""
+    return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def placeable(leaf: Any) -> Any:
+    """`leaf` if it `has_shape`, the scalar that a Python number stands for, or else `None`."""
+    if has_shape(leaf):
+        return leaf
+    return np.asarray(leaf) if isinstance(leaf, (int, float, complex)) else None
+
+
 def is_key(array: Any) -> bool:
     """Whether `array` holds typed PRNG keys."""
     dtype = array.dtype

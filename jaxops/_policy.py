@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from ._leaves import Problem, PyTree, grouped, is_array, leaf_paths, refuse, signature
+from ._leaves import Problem, PyTree, grouped, leaf_paths, placeable, refuse, signature
 from ._placement import (
     Placement,
     PlacementError,
@@ -71,7 +70,7 @@ class Policy:
         Raises:
             ValueError: Lists every leaf whose device is absent or whose shape does not divide.
         """
-        shardings, problems = resolve(self, tree, _placeable_leaves(tree))
+        shardings, problems = resolve(self, tree, list(map(placeable, jax.tree.leaves(tree))))
         refuse(tree, problems)
         return jax.tree.unflatten(jax.tree.structure(tree), shardings)
 
@@ -80,7 +79,7 @@ class Policy:
 
         A leaf that cannot be placed shows why, so this also serves to debug a refusal.
         """
-        leaves = _placeable_leaves(tree)
+        leaves = list(map(placeable, jax.tree.leaves(tree)))
         shardings, problems = resolve(self, tree, leaves)
         rows, used = [], set()
         for index, (path, leaf) in enumerate(zip(leaf_paths(tree), leaves, strict=True)):
@@ -140,12 +139,3 @@ def _attempt(choose: Callable[..., Sharding], *arguments: Any) -> Any:
         return choose(*arguments)
     except PlacementError as error:
         return error.problem
-
-
-def _placeable_leaves(tree: PyTree) -> list[Any]:
-    def placeable(leaf: Any) -> Any:
-        if is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
-            return leaf
-        return np.asarray(leaf) if isinstance(leaf, (int, float, complex)) else None
-
-    return [placeable(leaf) for leaf in jax.tree.leaves(tree)]
