@@ -114,12 +114,14 @@ class Report:
             # These messages differ only in the pair of leaves that they name.
             message = None if finding.kind == "shared-buffer" else finding.message
             causes.setdefault((finding.kind, finding.source, message), []).append(finding)
-        rows, notes = [], []
+        rows = []
+        numbers: dict[str, list[str]] = {}
         for number, group in enumerate(sorted(causes.values(), key=_total, reverse=True), 1):
             first = group[0]
             where = os.path.basename(first.source or "")
             rows.append((str(number), first.kind, _paths(group), byte_size(_total(group)), where))
-            notes.append(f"{number}. {first.message}")
+            numbers.setdefault(first.message, []).append(str(number))
+        notes = [f"{', '.join(of)}. {message}" for message, of in numbers.items()]
         if not rows:
             notes.append("No findings in what was examined." if self.unchecked else "No findings.")
         if self.collectives:

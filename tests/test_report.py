@@ -42,6 +42,12 @@ def test_costliest_first():
     ]
 
 
+def test_rows_with_one_message_share_its_note():
+    again = Finding("drift", "state/step", 6, "/project/train.py:11", "Commit it.")
+    lines = str(Report([*REPORT.findings, again])).splitlines()
+    assert lines[-3:] == ["1. Upload it.", "2. Hold it.", "3, 4. Commit it."]
+
+
 @pytest.mark.parametrize(
     ("names", "left"),
     [
