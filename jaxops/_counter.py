@@ -60,6 +60,12 @@ class IterationCounter:
         return self
 
     def __next__(self) -> Iteration:
+        iteration = self._peek()
+        self._uploaded.pop()
+        self._value += 1
+        return iteration
+
+    def _peek(self) -> Iteration:
         if is_transformed():
             raise RuntimeError(
                 "next(counter) was called inside jit or another JAX transformation, where every "
@@ -67,9 +73,7 @@ class IterationCounter:
             )
         if not self._uploaded:
             self._uploaded = self._upload()
-        iteration = Iteration(self._uploaded.pop(), known=self._value)
-        self._value += 1
-        return iteration
+        return Iteration(self._uploaded[-1], known=self._value)
 
     def _upload(self) -> list[jax.Array]:
         count = min(_BLOCK, INT64_MAX + 1 - self._value)
@@ -89,6 +93,16 @@ class IterationCounter:
     def __repr__(self) -> str:
         to = "" if self._sharding is None else f", to={describe_sharding(self._sharding)}"
         return f"IterationCounter({self._value}{to})"
+
+
+def take_counters(arguments: dict[str, Any]) -> set[IterationCounter]:
+    """Replace each counter with its next iteration, and return them, yet to be advanced."""
+    counters = set()
+    for name, value in arguments.items():
+        if isinstance(value, IterationCounter):
+            arguments[name] = value._peek()
+            counters.add(value)
+    return counters
 
 
 def _resolve(to: Target) -> Sharding:

@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from ._audit import audit
+from ._counter import take_counters
 from ._describe import validate
 from ._executor_shortcut import Shortcut, shortcut_type
 from ._executor_source import Source
@@ -105,6 +106,7 @@ class ParallelExecutor:
                 device. It overrides the reader's batch by name.
             fetch: Names of outputs, or `None` for all. One program computes all, whatever is named.
             **extras: For the step, whole. A bool or a string is static, and the rest are traced.
+                An `IterationCounter` gives its next iteration, and advances if the step starts.
 
         Raises:
             EOFError: At the end of the reader.
@@ -113,12 +115,15 @@ class ParallelExecutor:
         """
         refuse_if_donated(state)
         wanted = _fetch_names(fetch)
+        counters = take_counters(extras) if extras else ()
         call = _take_static(extras) if extras else (), wanted, tuple(extras)
         kind = shortcut_type(feed, self._source.split) if self._source.is_plain else None
         shortcut = self._shortcuts.get((call, kind)) if kind else None
         result = shortcut(state, feed, extras) if shortcut else None
         if result is None:
             result = self._run(state, feed, extras, call, kind)
+        for counter in counters:
+            next(counter)
         state, outputs = result
         return state, outputs if wanted is None else {name: outputs[name] for name in wanted}
 
@@ -132,9 +137,11 @@ class ParallelExecutor:
         """`jaxops.audit` of the program that `run` would start, and of where `state` is.
 
         It uploads the feed, and blocks to compile. It never runs the step, and consumes neither
-        the state, which may be abstract, nor the reader's batch. The arguments are those of `run`.
+        the state, which may be abstract, nor the reader's batch, nor an iteration of a counter. The
+        arguments are those of `run`.
         """
         batch, rows = self._source.peek(feed)
+        take_counters(extras)
         variant = Variant(rows, _take_static(extras))
         with jax.set_mesh(self._mesh):
             placed, program = self._program(state, variant)

@@ -107,9 +107,10 @@ def _check_result(result: Any, structure: Any, paths: list[str]) -> None:
         )
     if jax.tree.structure(result[0]) != structure:
         differing = sorted(set(paths) ^ set(leaf_paths(result[0])))
+        containers = f"its containers: {jax.tree.structure(result[0])!s:.80}, not {structure!s:.80}"
         raise ValueError(
             "The state that the step returns differs from the one that it was given in "
-            f"{', '.join(differing) or 'its containers'}. Return the same structure, so that each "
+            f"{', '.join(differing) or containers}. Return the same structure, so that each "
             "leaf keeps its place."
         )
 

@@ -355,3 +355,27 @@ def test_a_repeated_small_feed_follows_the_settings_of_each_call():
         assert not executor.run((), feed)[1]["traced"]
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
         executor.run((), feed)
+
+
+@pytest.mark.parametrize("from_reader", [True, False])
+def test_a_counter_advances_only_with_a_step_that_starts(from_reader):
+    def halve(w, batch, iteration):
+        w = jaxops.apply_weight_scale(w, iteration, stepsize=3, scale=0.5)
+        return w * batch["x"][0], {}
+
+    counter, w, feed = jaxops.IterationCounter(), 8.0, None if from_reader else ones(4, x=1)
+    for _ in range(3):
+        executor = ParallelExecutor(halve, reader=[ones(4, x=1)] * 2 if from_reader else None)
+        w = executor.place(w)
+        executor.audit(w, feed, iteration=counter).raise_if_any()
+        for _ in range(2):
+            w, _ = executor.run(w, feed, iteration=counter)
+        with pytest.raises(EOFError if from_reader else ValueError):
+            executor.run(w, feed, fetch="absent", iteration=counter)
+    assert (counter.value, w) == (6, 2)
+
+
+def test_state_that_returns_in_other_containers_shows_both():
+    executor = ParallelExecutor(lambda state, batch: (tuple(state), {}))
+    with pytest.raises(ValueError, match=r"\(\*, \*\).*not.*\[\*, \*\]"):
+        executor.run(executor.place([1.0, 2.0]))

@@ -35,13 +35,13 @@ def train(settings: Settings, out: Path, checkpoint_every: int) -> None:
 
         with jaxops.ParallelExecutor(learner.train_step, mesh, policy, reader=batches) as executor:
             # This compiles the step, and names any array or line that would make it slow.
-            report = executor.audit(state, iteration=next(jaxops.IterationCounter(to=policy)))
+            report = executor.audit(state, iteration=counter)
             if report.findings:
                 say(str(report))
 
             with Log(out, settings, progress) as log:
                 for step in range(progress.step + 1, settings.steps + 1):
-                    state, outputs = executor.run(state, iteration=next(counter))
+                    state, outputs = executor.run(state, iteration=counter)
                     log.add(outputs)
                     if step % checkpoint_every == 0 or step == settings.steps:
                         progress = log.flush()  # Raises before a state that is not finite is saved.
