@@ -160,5 +160,6 @@ def host_operands(program: Program, graph: Graph) -> Iterator[Finding]:
 
 
 def _refusal(info: TensorInfo, source: str | None, cause: str) -> Finding:
-    message = f"JAX would refuse the call: {cause}. Move it there with jaxops.place."
+    fix = "Move it there with jaxops.place or, if it is a batch, with prefetch(..., to=sharding)."
+    message = f"JAX would refuse the call: {cause}. {fix}"
     return Finding("incompatible-devices", info.path, info.nbytes, source, message)

@@ -43,7 +43,10 @@ class StatePlacer:
         shardings, problems = resolve(self.policy, state, leaves)
         for index, (leaf, sharding) in enumerate(zip(leaves, shardings, strict=True)):
             if leaf is None:
-                remedy = "Keep only arrays and numbers in it; the step can close over the rest."
+                remedy = (
+                    "Keep only arrays and numbers in it; the step can close over the rest. For an "
+                    "Equinox model, split it with eqx.partition(state, eqx.is_array)."
+                )
                 problems[index] = Problem("cannot be state", remedy)
             elif sharding and not (on_mesh := self._on_mesh(sharding)):
                 problems[index] = Problem(

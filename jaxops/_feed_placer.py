@@ -104,7 +104,8 @@ def _problem(shape: tuple[int, ...], sharding: Any) -> Problem | None:
     names = ", ".join(f'"{name}"' for name in splits(local))
     return Problem(
         f"cannot be split over {count} devices along {names}",
-        f'Use a multiple of {count} rows, or pass remainder="pad" or remainder="drop".',
+        f'Use a multiple of {count} rows, or pass remainder="pad" or remainder="drop". With "pad", '
+        "the step must heed the mask, and BatchNorm cannot: for that, use ParallelExecutor.",
         f"{shape[0]} rows",
     )
 

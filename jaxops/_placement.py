@@ -56,6 +56,11 @@ def pinned(placement: "Placement | None" = None) -> Pinned:
 
 def check_placement(placement: Any) -> None:
     """Raise `TypeError` unless `placement` is `None` or one. Touches no device."""
+    if isinstance(placement, Mesh):
+        raise TypeError(
+            "A Mesh is not a placement, as it does not say how to split an array. Give "
+            "NamedSharding(mesh, P()) to replicate, or a jaxops.Policy(rules, mesh=mesh)."
+        )
     if not isinstance(placement, (jax.Device, Sharding, PartitionSpec, str, Pinned, type(None))):
         raise TypeError(
             f"A {type(placement).__name__} is not a placement. Give a jax.Device, a Sharding, a "

@@ -55,7 +55,7 @@ class Policy:
         for pattern, rule in (*pairs, ("*", default)):
             if not isinstance(pattern, str):
                 raise TypeError(f'A rule needs a glob such as "params/*", not {pattern!r}.')
-            if not callable(rule):
+            if not callable(rule) or isinstance(rule, Mesh):  # A mesh is a decorator too.
                 check_placement(rule)
         if not (mesh is None or isinstance(mesh, Mesh)):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")

@@ -18,7 +18,16 @@ def read_mask(mask: Any, params: PyTree) -> Mask:
     if mask is None:
         return {"": True}
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):  # Not a module of bools.
-        mask = mask(params)
+        try:
+            mask = mask(params)
+        except Exception as error:
+            error.add_note("A mask function takes all of params, and returns a tree of bools.")
+            raise
+    elif isinstance(mask, str):
+        raise TypeError(
+            f"mask is the string {mask!r}. Give a tree of bools, or a function that makes one, "
+            "such as lambda params: jax.tree.map(lambda w: w.ndim > 1, params)."
+        )
     problem = Problem(
         "of mask cannot be read as True or False",
         "Give one Python bool for each leaf or subtree. Under inject_hyperparams, name mask in "

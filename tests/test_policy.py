@@ -120,3 +120,8 @@ def test_a_spec_needs_a_mesh():
 def test_wrong_types_are_refused_at_once(make):
     with pytest.raises(TypeError):
         make()
+
+
+def test_a_mesh_is_refused_with_the_ways_to_use_it(mesh):
+    with pytest.raises(TypeError, match=r"NamedSharding\(mesh, P\(\)\).*mesh=mesh"):
+        Policy(default=mesh)

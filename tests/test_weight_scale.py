@@ -161,6 +161,14 @@ def test_a_bad_mask_is_refused_at_init(mask, message):
         jaxops.weight_scale(stepsize=1, scale=0.5, mask=mask).init(layers())
 
 
+def test_a_mask_written_as_a_glob_or_for_one_leaf_is_explained():
+    params = {"w": jnp.ones(2)}
+    with pytest.raises(TypeError, match="is the string"):
+        jaxops.weight_scale(stepsize=1, scale=0.5, mask="*w").init(params)
+    with pytest.raises(AttributeError, match="takes all of params"):
+        jaxops.weight_scale(stepsize=1, scale=0.5, mask=lambda w: w.ndim > 1).init(params)
+
+
 @pytest.mark.parametrize(("iteration", "factor"), [(0, 1.0), (1, 0.5)])
 def test_aux_scales_the_named_fields_at_any_depth_under_the_mask(iteration, factor):
     labels = {"body": "adam", "head": "sgd"}
