@@ -9,6 +9,7 @@ nav:
   - weight-scale.md
   - audit.md
   - feed.md
+  - frameworks.md
   - trainer.md
   - benchmarks.md
   - porting.md
