@@ -70,7 +70,7 @@ def _runs(leaves: Sequence[Any], group: list[int]) -> Iterator[list[int]]:
 
 
 def _unless_queued(bundles: list[Bundle]) -> list[Bundle]:
-    """Packing is a kernel, and so waits for a step that is running. A direct read does not."""
+    """Packing is a kernel, and so queues behind a running step. Give up on bundles that do."""
     deadline = time.monotonic() + _SECONDS_A_LEAF * sum(len(indices) for indices, _ in bundles)
     while bundles and not bundles[-1][1].is_ready() and time.monotonic() < deadline:
         time.sleep(5e-5)
