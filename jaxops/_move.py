@@ -1,5 +1,6 @@
 """Take a tree to its destinations: check every leaf, then send each by its best route."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from ._checks import is_masked, numpy_problems, read_problems
 from ._leaves import Problem, PyTree, grouped, is_array, refuse
 from ._relocate import relocate
 from ._traced import Destination, constrain, copy_under, is_staged, is_transformed, settle
-from ._upload import narrowed, upload
+from ._upload import Group, narrowed, upload
 
 # From a tree's arrays (`None` for its other leaves) to their destinations, and any problems.
 Planner = Callable[[list[Any]], tuple[list[Destination], dict[int, Problem]]]
@@ -25,7 +26,7 @@ def move(tree: PyTree, plan: Planner, independent: bool = True, overlap: bool = 
     on_host: list[int] = []
     on_device: list[int] = []
     traced: list[int] = []
-    host_targets: list[Sharding] = []
+    host_groups: list[Group] = []
     device_targets: list[Sharding] = []
     kinds = [array.dtype if type(array) is np.ndarray else _kind(array) for array in arrays]
     for (*_, destination), indices in grouped(
@@ -34,7 +35,7 @@ def move(tree: PyTree, plan: Planner, independent: bool = True, overlap: bool = 
         first = arrays[indices[0]]
         if isinstance(first, np.ndarray):
             on_host += indices
-            host_targets += [settle(destination, first)] * len(indices)
+            host_groups.append(([arrays[i] for i in indices], settle(destination, first)))
             problems = numpy_problems(arrays, indices) | problems
         elif isinstance(first, jax.core.Tracer):
             traced += indices
@@ -49,7 +50,7 @@ def move(tree: PyTree, plan: Planner, independent: bool = True, overlap: bool = 
         if on_device:  # First, as they do not wait.
             results += relocate([arrays[i] for i in on_device], device_targets, independent)
         if on_host:
-            results += upload([arrays[i] for i in on_host], host_targets, overlap)
+            results += itertools.chain(*upload(host_groups, overlap))
         for index, result in zip(on_device + on_host, results, strict=True):
             leaves[index] = result
 

@@ -1,5 +1,6 @@
 """JAX arrays to other shardings, around the places where `jax.device_put` aliases or detours."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,7 +67,10 @@ def _between_platforms(arrays: list[Any], targets: list[Sharding], _: bool) -> l
     download_in_place(
         on_host, [group for group in groups if isinstance(on_host[group[0]], jax.Array)]
     )
-    return upload(on_host, targets)
+    alike = grouped(zip(targets, [array.dtype for array in on_host], strict=True))
+    copies = upload([([on_host[i] for i in indices], to) for (to, _), indices in alike.items()])
+    results = dict(zip(itertools.chain(*alike.values()), itertools.chain(*copies), strict=True))
+    return [results[index] for index in range(len(arrays))]
 
 
 def _reshard(arrays: list[Any], targets: list[Sharding], independent: bool) -> list[Any]:

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._blocks import SMALL, copy_tasks, slots, task_bytes
+from ._blocks import MIB
+from ._fill import Finish, start_fill
 from ._pool import POOL
 from ._workers import Job
 
 _FILLED_AHEAD = 2
+_QUICK_BYTES = MIB  # Filled sooner than the next transfer is planned.
 
 
 class Transfer(NamedTuple):
@@ -30,23 +32,21 @@ class Transfer(NamedTuple):
 
 
 def stage_and_send(transfers: Iterable[Transfer]) -> None:
-    """Send `transfers`. On return, no source is read any more."""
-    filling: collections.deque[tuple[Transfer, np.ndarray, Job | None]] = collections.deque()
+    """Send `transfers`, those of one shape in order. On return, no source is read any more."""
+    filling: collections.deque[tuple[Transfer, np.ndarray, Finish]] = collections.deque()
     sending: list[Job] = []
 
-    def send_oldest() -> None:
-        transfer, flat, job = filling.popleft()
-        if job:
-            job.finish()
-        if transfer.from_any_thread and not job:
-            # For tiny arrays, XLA's allocations take longer than the fill, and need no GIL.
+    def send(transfer: Transfer, flat: np.ndarray) -> None:
+        if transfer.from_any_thread:  # XLA's allocations take as long as the fill, and need no GIL.
             sending.append(Job([functools.partial(transfer.send, flat)], caller_is_busy=True))
         else:
             transfer.send(flat)
 
     def advance() -> None:
         if filling:
-            send_oldest()
+            transfer, flat, finish = filling.popleft()
+            finish()
+            send(transfer, flat)
         else:
             sending.pop().finish()
 
@@ -59,30 +59,16 @@ def stage_and_send(transfers: Iterable[Transfer]) -> None:
         if lease is None:
             lease = POOL.lease(nbytes, transfer.device)
         flat = lease.view(transfer.dtype)
-        filling.append((transfer, flat, _fill(flat, transfer.sources)))
+        if finish := start_fill(flat, transfer.sources, transfer.device):
+            if nbytes > _QUICK_BYTES:
+                filling.append((transfer, flat, finish))
+                return
+            finish()
+        send(transfer, flat)
 
     for transfer in transfers:
         stage(transfer)
-        while filling and (len(filling) > _FILLED_AHEAD or filling[0][2] is None):
-            send_oldest()
+        if len(filling) > _FILLED_AHEAD:
+            advance()
     while filling or sending:
         advance()
-
-
-def _fill(flat: np.ndarray, sources: Sequence[np.ndarray]) -> Job | None:
-    """Start a job for the large sources, and meanwhile copy the small ones."""
-    if max([source.nbytes for source in sources]) < SMALL and flat.nbytes <= 16 * SMALL:
-        np.concatenate(sources, axis=None, out=flat, casting="unsafe")
-        return None
-    share = task_bytes(flat.nbytes)
-    tasks, small = [], []
-    for slot, source in zip(slots(flat, sources), sources, strict=True):
-        if source.nbytes < SMALL:
-            small.append((slot, source))
-        else:
-            tasks += copy_tasks(slot, source, share)
-    job = Job(tasks, caller_is_busy=bool(small))
-    for slot, source in small:
-        # Not by NumPy, which would give up the GIL and queue for it behind the threads each time.
-        slot.reshape(-1).view(np.uint8).data[:] = source.astype(slot.dtype, copy=False).tobytes()
-    return job

@@ -139,7 +139,7 @@ _copy = Primitive("jaxops_copy")
 def _copy_impl(array: Any, *, to: Destination, origin: Destination) -> jax.Array:
     if isinstance(array, jax.Array):
         return relocate([array], [settle(to, array)], independent=True)[0]
-    return upload([np.asarray(array)], [settle(to, array)])[0]
+    return upload([([np.asarray(array)], settle(to, array))])[0][0]
 
 
 @_copy.def_abstract_eval

@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 
 from . import _cuda
 from ._blocks import MIB, SMALL, cut, fills_its_bytes, slots, view
-from ._leaves import grouped
+from ._fill import start_fill
 from ._pinned import from_pinned_empty
 from ._placement import DEVICE_MEMORY, is_whole, on_device
 from ._pool import POOL, WORTH_PINNING
@@ -23,34 +23,40 @@ _TRANSFER_BYTES = 64 * MIB
 _PIECES = 4  # The fewest worth cutting an array into, and the most in flight over the cap.
 _FEWEST_TO_PACK = 8
 
+Group = tuple[list[np.ndarray], Sharding]  # Arrays of one dtype, and where they all go.
 
-def upload(
-    arrays: Sequence[np.ndarray], shardings: Sequence[Sharding], overlap: bool = False
-) -> list[jax.Array]:
-    """Committed copies of `arrays`, narrowed as JAX's setting says. Sources are free on return.
+
+def upload(groups: Sequence[Group], overlap: bool = False) -> list[list[jax.Array]]:
+    """Committed copies of each group, narrowed as JAX's setting says. Sources are free on return.
 
     With `overlap`, no large transfer ends in a kernel, behind which a running step would queue, and
     all are staged, since an unstaged one would wait for that step.
     """
     with POOL:
-        if len(arrays) < _FEWEST_TO_PACK and all(map(_is_simple, arrays, shardings)):
-            return list(map(_put_simply, arrays, shardings))
-        return _Upload(overlap).run(arrays, shardings)
+        if all(map(_is_simple, groups)):
+            return [[_put_simply(array, to) for array in arrays] for arrays, to in groups]
+        return _Upload(overlap).run(groups)
 
 
-def _is_simple(array: np.ndarray, sharding: Sharding) -> bool:
+def _is_simple(group: Group) -> bool:
     """Whether planning would cost more than it saves."""
-    return array.nbytes <= _SIMPLE_BYTES and sharding.is_fully_addressable
+    arrays, sharding = group
+    return (
+        len(arrays) < _FEWEST_TO_PACK
+        and sharding.is_fully_addressable
+        and all(array.nbytes <= _SIMPLE_BYTES for array in arrays)
+    )
 
 
 def _put_simply(array: np.ndarray, sharding: Sharding) -> jax.Array:
     dtype = narrowed(array.dtype)
     if array.nbytes < WORTH_PINNING:
         return _put(np.array(array, dtype, order="C"), sharding)
-    lease = POOL.lease(array.size * dtype.itemsize, next(iter(sharding.device_set)))
-    staged = np.ndarray(array.shape, dtype, lease)
-    staged[...] = array
-    return _put(staged, sharding)
+    device = next(iter(sharding.device_set))
+    flat = POOL.lease(array.size * dtype.itemsize, device).view(dtype)
+    if finish := start_fill(flat, [array], device):
+        finish()
+    return _put(flat.reshape(array.shape), sharding)
 
 
 def _put(array: np.ndarray, sharding: Sharding) -> jax.Array:
@@ -97,6 +103,18 @@ def _lanes(arrays: list[np.ndarray], sharding: Sharding) -> list[_Lane]:
     ]
 
 
+def _assemble(group: Group, lanes: list[_Lane]) -> list[jax.Array]:
+    arrays, sharding = group
+    if is_whole(sharding):
+        return lanes[0].results
+    return [
+        jax.make_array_from_single_device_arrays(
+            array.shape, sharding, [lane.results[at] for lane in lanes], dtype=narrowed(array.dtype)
+        )
+        for at, array in enumerate(arrays)
+    ]
+
+
 class _Upload:
     """The transfers of one call."""
 
@@ -106,30 +124,17 @@ class _Upload:
         self._missed: set[Program] = set()
         self._piece_bytes = max(min(_TRANSFER_BYTES, POOL.limit // _PIECES), WORTH_PINNING)
 
-    def run(self, arrays: Sequence[np.ndarray], shardings: Sequence[Sharding]) -> list[jax.Array]:
-        groups = grouped(zip(shardings, [array.dtype for array in arrays], strict=True))
-        lanes = {key: _lanes([arrays[i] for i in group], key[0]) for key, group in groups.items()}
-        stage_and_send(t for group in lanes.values() for lane in group for t in self._plan(lane))
+    def run(self, groups: Sequence[Group]) -> list[list[jax.Array]]:
+        lanes = [_lanes(*group) for group in groups]
+        ordered = list(itertools.chain(*lanes))
+        if len(groups) > 1:  # The largest go first, so that the rest are sent while those fill.
+            ordered.sort(key=lambda lane: -sum([array.nbytes for array in lane.arrays]))
+        stage_and_send(transfer for lane in ordered for transfer in self._plan(lane))
         for result in self._unstaged:
             result.block_until_ready()
         if self._missed:
             PROGRAMS.missed(self._missed)
-        results: list[Any] = [None] * len(arrays)
-        for (sharding, dtype), indices in groups.items():
-            parts = [lane.results for lane in lanes[sharding, dtype]]
-            whole = is_whole(sharding)
-            for at, index in enumerate(indices):
-                results[index] = (
-                    parts[0][at]
-                    if whole
-                    else jax.make_array_from_single_device_arrays(
-                        arrays[index].shape,
-                        sharding,
-                        [part[at] for part in parts],
-                        dtype=narrowed(dtype),
-                    )
-                )
-        return results
+        return list(map(_assemble, groups, lanes))
 
     def _plan(self, lane: _Lane) -> Iterator[Transfer]:
         linked = _cuda.drives(lane.device) and lane.sharding.memory_kind == DEVICE_MEMORY

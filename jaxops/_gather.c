@@ -1,0 +1,184 @@
+// Lay buffers end to end in staging memory, on threads that never need the GIL.
+//
+// Two things here are out of Python's reach. Threads start and end without queueing for the GIL.
+// And stores go past the cache, since the link is slow to read lines that a core still holds.
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <pthread.h>
+#include <sched.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#ifndef __linux__
+#error "Only uploads to an NVIDIA GPU on Linux use this module. jaxops installs without it."
+#endif
+
+enum { LINE = 64, PAGE = 4096, CHUNK = 256 * 1024 };
+
+typedef struct Fill {
+    struct Fill *next;      // In `queue`.
+    atomic_size_t claimed;  // The bytes that some thread has taken on.
+    atomic_int helpers;     // The threads that are working on it, beside its owner.
+    Py_buffer target;
+    Py_ssize_t count;
+    Py_buffer sources[];
+} Fill;
+
+static Fill *queue;  // Oldest first.
+static int threads;
+static atomic_flag locked = ATOMIC_FLAG_INIT;  // Guards those two.
+static sem_t summons;
+
+// Not a mutex: a thread that sleeps on one takes far longer to wake than this is held.
+static void lock(void) {
+    while (atomic_flag_test_and_set(&locked)) sched_yield();
+}
+
+static void unlock(void) { atomic_flag_clear(&locked); }
+
+static void copy_past_cache(char *to, const char *from, size_t nbytes) {
+#ifdef __SSE2__
+    if (nbytes >= PAGE) {
+        size_t done = -(uintptr_t)to % LINE;
+        memcpy(to, from, done);
+        for (; done + LINE <= nbytes; done += LINE) {
+            _mm_prefetch(from + done + PAGE, _MM_HINT_T1);  // The hardware stops at a page's end.
+            for (size_t at = done; at < done + LINE; at += sizeof(__m128i))
+                _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+        }
+        to += done, from += done, nbytes -= done;
+    }
+#endif
+    memcpy(to, from, nbytes);
+}
+
+// Copy chunks until all are claimed.
+static void work(Fill *fill) {
+    const Py_buffer *source = fill->sources;
+    size_t source_start = 0, total = fill->target.len, at;
+    while ((at = atomic_fetch_add(&fill->claimed, CHUNK)) < total) {
+        for (size_t end = Py_MIN(at + CHUNK, total), nbytes; at < end; at += nbytes) {
+            while (source_start + source->len <= at) source_start += source++->len;
+            nbytes = Py_MIN(end, source_start + source->len) - at;
+            copy_past_cache(
+                (char *)fill->target.buf + at, (char *)source->buf + (at - source_start), nbytes);
+        }
+    }
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}
+
+static Fill *join_oldest(void) {
+    lock();
+    Fill *fill = queue;
+    while (fill && fill->claimed >= (size_t)fill->target.len) fill = fill->next;
+    if (fill) fill->helpers++;
+    unlock();
+    return fill;
+}
+
+static void *serve(void *Py_UNUSED(argument)) {
+    pthread_setname_np(pthread_self(), "jaxops-gather");
+    for (;;) {
+        sem_wait(&summons);
+        for (Fill *fill; (fill = join_oldest()); fill->helpers--) work(fill);
+    }
+    return NULL;
+}
+
+static void enqueue(Fill *fill, int helpers) {
+    lock();
+    Fill **link = &queue;
+    while (*link) link = &(*link)->next;
+    *link = fill;
+    // Where the system gives no more threads, the owner does their share.
+    for (pthread_t id; threads < helpers && !pthread_create(&id, NULL, serve, NULL);) threads++;
+    helpers = Py_MIN(helpers, threads);
+    unlock();
+    while (helpers-- > 0) sem_post(&summons);
+}
+
+// Drop the unclaimed chunks, and wait for the rest.
+static void retire(Fill *fill) {
+    lock();
+    fill->claimed = fill->target.len;
+    Fill **link = &queue;
+    while (*link && *link != fill) link = &(*link)->next;
+    if (*link) *link = fill->next;
+    unlock();
+    while (fill->helpers) sched_yield();
+}
+
+static void release(Fill *fill) {
+    while (fill->count) PyBuffer_Release(&fill->sources[--fill->count]);
+    PyBuffer_Release(&fill->target);
+}
+
+static void drop(PyObject *capsule) {
+    Fill *fill = PyCapsule_GetPointer(capsule, NULL);
+    retire(fill);
+    release(fill);
+    PyMem_Free(fill);
+}
+
+static PyObject *finish(PyObject *capsule, PyObject *Py_UNUSED(arguments)) {
+    Fill *fill = PyCapsule_GetPointer(capsule, NULL);
+    Py_BEGIN_ALLOW_THREADS
+    work(fill);
+    retire(fill);
+    Py_END_ALLOW_THREADS
+    release(fill);
+    Py_RETURN_NONE;
+}
+
+// Holding a buffer keeps its memory alive, and only contiguous ones are given.
+static int hold(Fill *fill, PyObject *target, PyObject *sources) {
+    if (PyObject_GetBuffer(target, &fill->target, PyBUF_WRITABLE)) return -1;
+    Py_ssize_t total = 0;
+    for (; fill->count < PyTuple_GET_SIZE(sources); fill->count++) {
+        Py_buffer *source = &fill->sources[fill->count];
+        if (PyObject_GetBuffer(PyTuple_GET_ITEM(sources, fill->count), source, PyBUF_SIMPLE))
+            return -1;
+        total += source->len;
+    }
+    if (total == fill->target.len) return 0;
+    PyErr_Format(PyExc_BufferError, "%zd bytes cannot fill %zd.", total, fill->target.len);
+    return -1;
+}
+
+static PyObject *start(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    static PyMethodDef finisher = {"finish", finish, METH_NOARGS, NULL};
+    PyObject *target, *sources;
+    int helpers;
+    if (!PyArg_ParseTuple(arguments, "OO!i", &target, &PyTuple_Type, &sources, &helpers))
+        return NULL;
+    Fill *fill = PyMem_Calloc(1, sizeof(Fill) + PyTuple_GET_SIZE(sources) * sizeof(Py_buffer));
+    if (!fill) return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(fill, NULL, drop), *result = NULL;
+    if (!capsule) PyMem_Free(fill);
+    else if (!hold(fill, target, sources) && (result = PyCFunction_New(&finisher, capsule)))
+        enqueue(fill, Py_MIN(helpers, fill->target.len / CHUNK - 1));
+    Py_XDECREF(capsule);
+    return result;
+}
+
+static void forget_threads(void) {
+    for (; queue; queue = queue->next) queue->helpers = 0;
+    threads = 0;
+    unlock();
+}
+
+PyMODINIT_FUNC PyInit__gather(void) {
+    static PyMethodDef functions[] = {{"start", start, METH_VARARGS, NULL}, {0}};
+    static PyModuleDef module = {
+        PyModuleDef_HEAD_INIT, .m_name = "jaxops._gather", .m_size = -1, .m_methods = functions};
+    sem_init(&summons, 0, 0);
+    pthread_atfork(lock, unlock, forget_threads);
+    return PyModule_Create(&module);
+}
