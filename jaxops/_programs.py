@@ -37,6 +37,9 @@ class Pack:
         jitted = jax.jit(jaxops_pack, out_shardings=replicated(self.sharding))
         return jitted.lower(*arrays).compile()
 
+    def rehearse(self, compiled: Any) -> None:
+        call(compiled, *[np.zeros(shape, self.dtype) for shape in self.shapes])
+
 
 @dataclasses.dataclass(frozen=True)
 class Unpack:
@@ -57,6 +60,12 @@ class Unpack:
 
         flat = _input((sum(sizes),), self.dtype, self.sharding)
         return jax.jit(jaxops_unpack, out_shardings=self.sharding).lower(flat).compile()
+
+    def rehearse(self, compiled: Any) -> None:
+        size = sum(map(math.prod, self.shapes))
+        # Made on the device: for an upload, XLA would pin memory of its own, and keep it.
+        zeros = functools.partial(jnp.zeros, size, self.dtype)
+        call(compiled, jax.jit(zeros, out_shardings=replicated(self.sharding))())
 
 
 def _split_fused(flat: jax.Array, sizes: list[int]) -> list[jax.Array]:
@@ -100,6 +109,9 @@ class Join:
             _input((math.prod(blocks.shape),), self.dtype, self.sharding),
         )
         return jit(jaxops_start).lower().compile(), write.compile()
+
+    def rehearse(self, compiled: Any) -> None:
+        """Left to the first copy. In the background it could take a GiB that a step needs."""
 
 
 def _input(shape: tuple[int, ...], dtype: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
@@ -145,6 +157,8 @@ class Programs:
         # With 64 bits, dtypes stay as they are and offsets reach past 2**31 elements.
         with jax.enable_x64(True), jax.set_mesh(None):
             compiled = program.compile()
+            # A program's first run waits for all that is queued on the GPU. Spare a copy that.
+            program.rehearse(compiled)
         with self._lock:
             self._compiled.store(program, compiled)
         return compiled

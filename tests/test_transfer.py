@@ -324,16 +324,16 @@ def test_a_busy_gpu_delays_the_result_but_not_the_call():
     assert_same_bits(results[:3], sources)
 
 
-@pytest.mark.gpu
-@pytest.mark.xfail(reason="On an H100 the read returned only after the step. The cause is unknown.")
-def test_a_packed_read_does_not_wait_for_a_busy_gpu():
-    tree = jaxops.copy(small_leaves())
+@pytest.mark.parametrize("link", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_not_even_the_first_packed_copy_waits_for_a_busy_gpu(link):
+    warm_up(small_leaves, link)
+    tree = jax.device_put(small_leaves())
     read_until_packed(tree)
     keep_busy(200).block_until_ready()
     busy = keep_busy(200)
-    result = jaxops.to_numpy(tree)
+    results = [jaxops.to_numpy(tree), jaxops.copy(small_leaves())]
     assert not busy.is_ready()
-    assert_same_bits(result, small_leaves())
+    assert_same_bits(results, [small_leaves()] * 2)
 
 
 @pytest.mark.gpu
