@@ -132,8 +132,8 @@ def products_per_second(w: np.ndarray, batch: Batch) -> float:
     return 50 / seconds_per_step(lambda w: jitted(w, resident)[0], jnp.array(w), 20)
 
 
-def call_overhead(leaves: int, calls: int) -> dict[str, dict[str, float]]:
-    """The microseconds until `run`, or the same jitted step, returns to an idle device's host."""
+def call_overhead(leaves: int, loops: int) -> dict[str, dict[str, float]]:
+    """The microseconds until `run`, or the same jitted step, returns in a loop of its calls."""
 
     def step(state: Any, batch: Batch) -> Any:
         loss = (batch["x"].mean(1) * batch["y"]).mean()
@@ -141,22 +141,25 @@ def call_overhead(leaves: int, calls: int) -> dict[str, dict[str, float]]:
 
     executor, jitted = jaxops.ParallelExecutor(step, one_device()), jax.jit(step, donate_argnums=0)
     ways = {"by hand": jitted, "run": partial(executor.run, fetch=["loss"])}
-    initial = {f"w{n}": np.ones(256, np.float32) for n in range(leaves)}
-    states = {way: executor.place(initial) for way in ways}  # Each loop passes on its own.
+    # Both pass on one state: where its arrays lie in the heap changes a call by more than 50 us.
+    state = executor.place({f"w{n}": np.ones(256, np.float32) for n in range(leaves)})
 
     def host_seconds(way: str, batch: Batch) -> float:
-        start = time.perf_counter()
-        result = ways[way](states[way], batch)
-        elapsed = time.perf_counter() - start
-        states[way] = jax.block_until_ready(result)[0]
-        return elapsed
+        nonlocal state
+        times = []
+        for _ in range(8):
+            start = time.perf_counter()
+            result = ways[way](state, batch)
+            times.append(time.perf_counter() - start)
+            state = jax.block_until_ready(result)[0]
+        return statistics.median(times)
 
     on_host = {"x": np.ones((64, 64), np.float32), "y": np.ones(64, np.int32)}
     resident = jaxops.copy(on_host, NamedSharding(executor.mesh, PartitionSpec("data")))
     figures = {}
     for name, batch in ("resident feed", resident), ("16 KiB NumPy feed", on_host):
         trials = {way: partial(host_seconds, way, batch) for way in ways}
-        figures[name] = {way: 1e6 * seconds for way, seconds in medians(trials, calls).items()}
+        figures[name] = {way: 1e6 * seconds for way, seconds in medians(trials, loops).items()}
     return figures
 
 
@@ -223,7 +226,7 @@ def main() -> None:
         if ms == 5:
             share = 100 * times["resident"] / times["prefetch"]
             targets.append(Target("5 ms step, against resident data", share, 95, "%"))
-    for name, times in call_overhead(*((5, 5) if args.quick else (500, 300))).items():
+    for name, times in call_overhead(*((5, 1) if args.quick else (500, 100))).items():
         show(f"us a call, with a {name}", times)
         extra = times["run"] - times["by hand"]
         targets.append(Target(f"run against jit, {name}", extra, 50, "us", at_most=True))

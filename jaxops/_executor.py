@@ -113,7 +113,6 @@ class ParallelExecutor:
             TypeError: If the feed is not a dict or a list of them.
             ValueError: For unequal row counts, a missing input or an unknown fetch name.
         """
-        refuse_if_donated(state)
         wanted = _fetch_names(fetch)
         counters = take_counters(extras) if extras else ()
         call = _take_static(extras) if extras else (), wanted, tuple(extras)
@@ -168,6 +167,7 @@ class ParallelExecutor:
         self.close()
 
     def _run(self, state: PyTree, feed: Any, extras: Any, call: Any, kind: Hashable | None) -> Any:
+        refuse_if_donated(state)
         batch, rows = self._source.peek(feed)
         fed = _fed_names(feed)
         key = call, rows, tuple(batch), fed
@@ -188,7 +188,7 @@ class ParallelExecutor:
                     self._checked[key] = program
                 if kind:
                     compiled = program.lower(state, batch, **extras).compile()
-                    self._shortcuts[call, kind] = Shortcut(compiled, feed, self._source.multiple)
+                    self._shortcuts[call, kind] = Shortcut(compiled, feed, self._source.split)
                 result = program(state, batch, **extras)
         self._source.advance()
         return result

@@ -14,7 +14,8 @@ from jax.sharding import Sharding
 
 from ._blocks import SMALL
 from ._checks import numpy_problems
-from ._feed_rows import resize, round_up
+from ._executor_state import refuse_if_donated
+from ._feed_rows import parts, resize, round_up
 from ._upload import narrowed
 
 
@@ -42,8 +43,10 @@ def shortcut_type(feed: Any, split: Sharding) -> Hashable | None:
 class Shortcut:
     """Repeats a call that was checked in full, for feeds of the same `shortcut_type`."""
 
-    def __init__(self, compiled: Any, feed: dict[str, Any], multiple: int) -> None:
+    def __init__(self, compiled: Any, feed: dict[str, Any], split: Sharding) -> None:
         self._compiled = compiled
+        self._is_on_one_device = split.num_devices == 1
+        multiple = parts(split)
         arrays = {name: x for name, x in feed.items() if isinstance(x, (np.ndarray, np.number))}
         self._dtypes = {name: narrowed(array.dtype) for name, array in arrays.items()}
         rows = next((np.size(array, 0) for array in arrays.values() if array.ndim), 0)
@@ -51,6 +54,8 @@ class Shortcut:
 
     def __call__(self, state: Any, feed: dict[str, Any], extras: dict[str, Any]) -> Any:
         """The step's result, or `None` if the call must be checked in full again."""
+        if not self._is_on_one_device:  # There, JAX fails cleanly, and the full check says why.
+            refuse_if_donated(state)
         batch = dict(feed)
         for name, dtype in self._dtypes.items():
             if (array := feed[name]).dtype != dtype and numpy_problems([np.asarray(array)], [0]):
@@ -63,5 +68,7 @@ class Shortcut:
                 return self._compiled(state, batch, **extras)
             with jax.transfer_guard_host_to_device("allow"):  # The user asked for this transfer.
                 return self._compiled(state, batch, **extras)
-        except (TypeError, ValueError):  # The state or the extras changed their type or place.
+        except jax.errors.JaxRuntimeError:  # The step itself failed.
+            raise
+        except (TypeError, ValueError, RuntimeError):  # An argument changed, moved or was deleted.
             return None

@@ -1,6 +1,7 @@
 """Where an executor's state belongs, on a mesh whose axes are all Auto."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -36,6 +37,8 @@ class StatePlacer:
         policy = policy if isinstance(policy, Policy) else Policy(default=policy)
         self.policy = dataclasses.replace(policy, mesh=mesh)
         self._mesh = mesh
+        # Leaves that share one sharding object make each call of a step quicker.
+        self._on_mesh = functools.cache(functools.partial(_on_mesh, mesh))
 
     def shardings(self, state: PyTree) -> list[Any]:
         """One for each leaf. A leaf may be abstract."""
@@ -86,13 +89,13 @@ class StatePlacer:
         on_mesh = getattr(leaf.sharding, "mesh", None) == self._mesh
         return on_mesh and same_placement(leaf.sharding, sharding, leaf.ndim)
 
-    def _on_mesh(self, sharding: Any) -> NamedSharding | None:
-        mesh = self._mesh
-        if isinstance(sharding, NamedSharding) and auto_mesh(sharding.mesh) == mesh:
-            return sharding.update(mesh=mesh)
-        if sharding.is_fully_replicated and sharding.device_set == set(mesh.devices.flat):
-            return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
-        return None
+
+def _on_mesh(mesh: Mesh, sharding: Any) -> NamedSharding | None:
+    if isinstance(sharding, NamedSharding) and auto_mesh(sharding.mesh) == mesh:
+        return sharding.update(mesh=mesh)
+    if sharding.is_fully_replicated and sharding.device_set == set(mesh.devices.flat):
+        return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
+    return None
 
 
 def refuse_if_donated(state: PyTree) -> None:

@@ -111,9 +111,9 @@ def test_an_even_list_gives_each_device_its_own_dict(route, where, cpus):
 def test_the_route_decides_which_devices_the_host_sends_to(route, uploads_to, monkeypatch):
     reached, upload = set(), jaxops._move.upload
 
-    def spy(arrays, shardings, overlap):
-        reached.update(device.id for sharding in shardings for device in sharding.device_set)
-        return upload(arrays, shardings, overlap)
+    def spy(groups, overlap):
+        reached.update(device.id for _, sharding in groups for device in sharding.device_set)
+        return upload(groups, overlap)
 
     monkeypatch.setattr(jaxops._move, "upload", spy)
     _, batch = ParallelExecutor(echo, route=route).run((), {"x": np.arange(8), "t": np.int32(1)})
@@ -328,3 +328,9 @@ def test_a_gpu_equals_plain_jit_from_a_reader(route):
         assert executor.audit(executor.place(initial())).findings == []
         state = assert_equals_one_device(executor, batches, [None, None])
     assert {d.platform for leaf in jax.tree.leaves(state) for d in leaf.devices()} == {"gpu"}
+
+
+def test_leaves_in_one_place_share_a_sharding_object():
+    executor = ParallelExecutor(lambda state, batch: ([leaf + 1 for leaf in state], {}))
+    state, _ = executor.run(executor.place([0.0] * 5))
+    assert len({id(leaf.sharding) for leaf in state}) == 1  # JAX compares others one by one.

@@ -314,18 +314,22 @@ def test_a_repeated_resident_feed_compiles_once_and_may_change_its_shape_or_plac
 
 @pytest.mark.parametrize("donor", ["the same executor", "another executor", "jit"])
 @pytest.mark.parametrize("pack", [lambda w: {"a": (), "w": w}, lambda w: (None, [w], ())])
-def test_donated_state_is_refused_by_name_whoever_took_it(donor, pack):
+@pytest.mark.parametrize("devices", [1, 4, pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_donated_state_is_refused_by_name_whoever_took_it(donor, pack, devices, cpus):
     def step(state, batch):
         return jax.tree.map(lambda w: w + batch["x"].sum(), state), {}
 
-    executor, feed = ParallelExecutor(step), ones(4, x=1)
+    mesh = None if devices == "gpu" else jax.sharding.Mesh(np.array(cpus[:devices]), "data")
+    executor, feed = ParallelExecutor(step, mesh), ones(4, x=1)
     state = executor.place(pack(1.0))
     for _ in range(3):
         state, _ = executor.run(state, feed)
     if donor == "jit":
         jax.jit(step, donate_argnums=0)(state, feed)
     else:
-        (executor if donor == "the same executor" else ParallelExecutor(step)).run(state, feed)
+        (executor if donor == "the same executor" else ParallelExecutor(step, mesh)).run(
+            state, feed
+        )
     with pytest.raises(ValueError, match=r"deleted or donated:\n +(w|1/0) "):
         executor.run(state, feed)
 
