@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -39,6 +40,16 @@ def medians(trials: Mapping[str, Callable[[], float]], repeats: int = 9) -> dict
     """The median of each trial's seconds, after a warm-up. Trials take turns, to share drift."""
     rounds = [{name: trial() for name, trial in trials.items()} for _ in range(repeats + 1)]
     return {name: statistics.median(times[name] for times in rounds[1:]) for name in trials}
+
+
+def shuffled_rounds(
+    trials: Mapping[str, Callable[[], float]], repeats: int
+) -> dict[str, list[float]]:
+    """Each trial's seconds, after a warm-up. The order changes, so that none always runs hot."""
+    rng = random.Random(0)
+    orders = [rng.sample(list(trials), len(trials)) for _ in range(repeats + 1)]
+    rounds = [{name: trials[name]() for name in order} for order in orders]
+    return {name: [times[name] for times in rounds[1:]] for name in trials}
 
 
 @dataclasses.dataclass(frozen=True)

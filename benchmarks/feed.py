@@ -24,7 +24,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxops
 
-from ._harness import Target, medians, parser, report
+from ._harness import Target, parser, report, shuffled_rounds
 
 Batch = dict[str, Any]
 WARM_UP, SPARE = 4, 4  # Steps before the clock starts, and batches still to come when it stops.
@@ -158,8 +158,11 @@ def call_overhead(leaves: int, loops: int) -> dict[str, dict[str, float]]:
     resident = jaxops.copy(on_host, NamedSharding(executor.mesh, PartitionSpec("data")))
     figures = {}
     for name, batch in ("resident feed", resident), ("16 KiB NumPy feed", on_host):
-        trials = {way: partial(host_seconds, way, batch) for way in ways}
-        figures[name] = {way: 1e6 * seconds for way, seconds in medians(trials, loops).items()}
+        times = shuffled_rounds({way: partial(host_seconds, way, batch) for way in ways}, loops)
+        extra = np.subtract(times["run"], times["by hand"])  # Neighbours share the host's drift.
+        low, middle, high = 1e6 * np.percentile(extra, [25, 50, 75])
+        figures[name] = {way: 1e6 * statistics.median(times[way]) for way in ways}
+        figures[name] |= {"extra": middle, "lower quartile": low, "upper quartile": high}
     return figures
 
 
@@ -219,17 +222,17 @@ def main() -> None:
     for ms, steps in (2, 100), (5, 60), (20, 20):
         step = multiplying_step(max(round(rate * ms / 1000), 1))
         trials = feeding(step, w, pool, 2 if args.quick else steps)
-        times = {name: 1e3 * seconds for name, seconds in medians(trials, repeats).items()}
+        rounds = shuffled_rounds(trials, repeats)
+        times = {name: 1e3 * statistics.median(seconds) for name, seconds in rounds.items()}
         show(f"ms a step, for a {ms} ms step", times)
         lead = min(times[name] for name in PEERS) / times["prefetch"]
         targets.append(Target(f"{ms} ms step, against the best peer", lead, 1.3 if ms == 2 else 1))
         if ms == 5:
             share = 100 * times["resident"] / times["prefetch"]
             targets.append(Target("5 ms step, against resident data", share, 95, "%"))
-    for name, times in call_overhead(*((5, 1) if args.quick else (500, 100))).items():
+    for name, times in call_overhead(*((5, 1) if args.quick else (500, 150))).items():
         show(f"us a call, with a {name}", times)
-        extra = times["run"] - times["by hand"]
-        targets.append(Target(f"run against jit, {name}", extra, 50, "us", at_most=True))
+        targets.append(Target(f"run against jit, {name}", times["extra"], 50, "us", at_most=True))
     show("us in next, on the CPU", agreement_cost(5 if args.quick else 200))
     report("feed", args.out, targets, figures)
 
