@@ -4,6 +4,7 @@ Unlike `concurrent.futures`, the caller works too. So a job also finishes where 
 in a forked child, or while the interpreter exits.
 """
 
+import atexit
 import collections
 import itertools
 import os
@@ -19,6 +20,7 @@ THREADS = min(_CORES - _CORES // 8, 16)
 
 # One inbox for each thread: on a shared queue, each sleeper would wait for the last to wake.
 _inboxes: "list[queue.SimpleQueue[Job]]" = []
+_at_work: "list[threading.Lock]" = []  # Each thread holds its own while it works.
 _turns = itertools.count()
 
 
@@ -69,9 +71,21 @@ def _summon(job: Job, helpers: int) -> None:
 
 
 def _serve(inbox: "queue.SimpleQueue[Job]") -> None:
+    _at_work.append(at_work := threading.Lock())
     while True:
-        inbox.get()._work()
+        job = inbox.get()
+        with at_work:
+            job._work()
+        del job
+
+
+@atexit.register
+def _stop() -> None:
+    """After Ctrl-C nobody else waits for a task, and a daemon that dies inside XLA aborts."""
+    for at_work in _at_work:
+        at_work.acquire()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_inboxes.clear)
+    os.register_at_fork(after_in_child=_at_work.clear)

@@ -155,3 +155,17 @@ def test_forks_and_exit_neither_hang_nor_crash(platforms):
     )
     assert (process.returncode, process.stdout) == (0, f"{2**22}\n"), process.stderr
     assert "Traceback" not in process.stderr
+
+
+ABANDON_A_TASK = """
+import threading, time
+from jaxops import _workers
+
+_workers.THREADS, started = 2, threading.Event()
+_workers.Job([lambda: [started.set(), time.sleep(1), print("over")]], caller_is_busy=True)
+started.wait()
+"""
+
+
+def test_exit_waits_for_a_task_that_ctrl_c_left_running():
+    assert subprocess.check_output([sys.executable, "-c", ABANDON_A_TASK], timeout=60) == b"over\n"
