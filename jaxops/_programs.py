@@ -1,6 +1,7 @@
 """The compiled programs that do the device's part of a transfer, and when to compile them."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -62,10 +63,11 @@ class Unpack:
         return jax.jit(jaxops_unpack, out_shardings=self.sharding).lower(flat).compile()
 
     def rehearse(self, compiled: Any) -> None:
-        size = sum(map(math.prod, self.shapes))
-        # Made on the device: for an upload, XLA would pin memory of its own, and keep it.
-        zeros = functools.partial(jnp.zeros, size, self.dtype)
-        call(compiled, jax.jit(zeros, out_shardings=replicated(self.sharding))())
+        # Made on the device: for so large an upload, XLA would pin memory and keep it.
+        def jaxops_zeros() -> jax.Array:
+            return jnp.zeros(sum(map(math.prod, self.shapes)), self.dtype)
+
+        call(compiled, jax.jit(jaxops_zeros, out_shardings=replicated(self.sharding))())
 
 
 def _split_fused(flat: jax.Array, sizes: list[int]) -> list[jax.Array]:
@@ -123,7 +125,7 @@ Program = Pack | Unpack | Join
 
 def call(compiled: Callable[..., Any], *args: Any) -> Any:
     """Run a compiled program. The user asked for its transfer, and its dtypes are final."""
-    with jax.transfer_guard_host_to_device("allow"), jax.enable_x64(True):
+    with jax.transfer_guard_host_to_device("allow"), jax.enable_x64(True), jax.disable_jit(False):
         return compiled(*args)
 
 
@@ -155,10 +157,11 @@ class Programs:
 
     def compile(self, program: Program) -> Any:
         # With 64 bits, dtypes stay as they are and offsets reach past 2**31 elements.
-        with jax.enable_x64(True), jax.set_mesh(None):
+        with jax.enable_x64(True), jax.set_mesh(None), jax.disable_jit(False):
             compiled = program.compile()
             # A program's first run waits for all that is queued on the GPU. Spare a copy that.
-            program.rehearse(compiled)
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # Unless the GPU is full.
+                program.rehearse(compiled)
         with self._lock:
             self._compiled.store(program, compiled)
         return compiled

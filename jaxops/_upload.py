@@ -198,7 +198,7 @@ class _Upload:
 
     def _pieces(self, lane: _Lane, index: int, program: Join, compiled: Any) -> Iterator[Transfer]:
         start, write = compiled
-        state = start()
+        state = call(start)
         numbers = itertools.count(1)
 
         def send(flat: np.ndarray) -> None:

@@ -95,6 +95,28 @@ def test_bundles_sent_by_other_threads_keep_64_bits_under_a_small_cap(link):
         assert_same_bits(jaxops.to_numpy(jaxops.copy(tree, link)), tree)
 
 
+def test_copies_that_use_programs_work_with_jit_disabled(link):
+    jaxops.set_pinned_limit(MIB)
+    tree = [*small_leaves(), random_bits(MIB)]
+    jax.config.update("jax_disable_jit", True)  # For all threads.
+    try:
+        for _ in range(4):
+            assert_same_bits(jaxops.to_numpy(jaxops.copy(tree, link)), tree)
+            finish_compiles()
+    finally:
+        jax.config.update("jax_disable_jit", False)
+
+
+def test_a_program_is_kept_if_a_full_gpu_cannot_rehearse_it(link, monkeypatch):
+    def fail(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(_programs.Unpack, "rehearse", fail)
+    warm_up(many_leaves, link)
+    monkeypatch.setattr(_upload, "_put", lambda *_: pytest.fail("not packed"))
+    assert_same_bits(jaxops.copy(many_leaves(), link), many_leaves())
+
+
 def small_leaves(dtype=np.float32):
     shapes = [(), (0, 3), (5,), (128, 3), (2, 3, 4)] * 10 + [(65536,)]
     return [random_bits(shape, dtype, seed) for seed, shape in enumerate(shapes)]
