@@ -174,11 +174,21 @@ static void forget_threads(void) {
     unlock();
 }
 
-PyMODINIT_FUNC PyInit__gather(void) {
-    static PyMethodDef functions[] = {{"start", start, METH_VARARGS, NULL}, {0}};
-    static PyModuleDef module = {
-        PyModuleDef_HEAD_INIT, .m_name = "jaxops._gather", .m_size = -1, .m_methods = functions};
+static void set_up(void) {
     sem_init(&summons, 0, 0);
     pthread_atfork(lock, unlock, forget_threads);
-    return PyModule_Create(&module);
+}
+
+PyMODINIT_FUNC PyInit__gather(void) {
+    static PyMethodDef functions[] = {{"start", start, METH_VARARGS, NULL}, {0}};
+    static PyModuleDef_Slot slots[] = {
+#ifdef Py_GIL_DISABLED
+        {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+        {0}};
+    static PyModuleDef module = {
+        PyModuleDef_HEAD_INIT, .m_name = "_gather", .m_methods = functions, .m_slots = slots};
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, set_up);
+    return PyModuleDef_Init(&module);
 }

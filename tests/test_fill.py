@@ -1,6 +1,7 @@
 """The C module that takes an upload's snapshot, and uploads without it."""
 
 import concurrent.futures
+import importlib.util
 import os
 import sys
 import weakref
@@ -80,6 +81,7 @@ def test_threads_finish_and_drop_fills_in_any_order():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_in_mid_fill_can_drop_it_and_fill_again():
+    importlib.util.module_from_spec(_fill._gather.__spec__)  # Loading it twice must do no harm.
     for _ in range(5):
         finish = _fill._gather.start(target := np.empty_like(NOISE), (NOISE,), 3)
         if not (child := os.fork()):
