@@ -54,7 +54,8 @@ class Shortcut:
 
     def __call__(self, state: Any, feed: dict[str, Any], extras: dict[str, Any]) -> Any:
         """The step's result, or `None` if the call must be checked in full again."""
-        if not self._is_on_one_device:  # There, JAX fails cleanly, and the full check says why.
+        # On one device JAX fails cleanly if it needs a deleted leaf, and the full check names it.
+        if not self._is_on_one_device:
             refuse_if_donated(state)
         batch = dict(feed)
         for name, dtype in self._dtypes.items():

@@ -26,10 +26,9 @@ def start_fill(flat: np.ndarray, sources: Sequence[np.ndarray], device: Any) -> 
         if _gather is None:
             _warn_once()
         else:
-            # It refuses a source with gaps. Asking each would take longer than copying a small one.
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError):  # A source is not contiguous.
                 return _gather.start(flat, tuple(sources), _workers.THREADS - 1)
-    if flat.nbytes < SMALL * min(len(sources), 16):
+    if flat.nbytes < SMALL * min(len(sources), 16):  # Small sources, and a few MiB in all.
         np.concatenate(sources, axis=None, out=flat, casting="unsafe")
         return None
     return _start_in_python(flat, sources)

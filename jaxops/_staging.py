@@ -32,7 +32,10 @@ class Transfer(NamedTuple):
 
 
 def stage_and_send(transfers: Iterable[Transfer]) -> None:
-    """Send `transfers`, those of one shape in order. On return, no source is read any more."""
+    """Send `transfers`. On return, no source is read any more.
+
+    A small one may overtake others. The pieces of an array are all alike, and so keep their order.
+    """
     filling: collections.deque[tuple[Transfer, np.ndarray, Finish]] = collections.deque()
     sending: list[Job] = []
 
