@@ -132,8 +132,8 @@ def products_per_second(w: np.ndarray, batch: Batch) -> float:
     return 50 / seconds_per_step(lambda w: jitted(w, resident)[0], jnp.array(w), 20)
 
 
-def call_overhead(leaves: int, loops: int) -> dict[str, dict[str, float]]:
-    """The microseconds until `run`, or the same jitted step, returns in a loop of its calls."""
+def call_overhead(leaves: int, loops: int) -> dict[str, dict[str, list[float]]]:
+    """For each feed, the seconds until `run`, or the same step newly jitted, returns in a loop."""
 
     def step(state: Any, batch: Batch) -> Any:
         loss = (batch["x"].mean(1) * batch["y"]).mean()
@@ -156,14 +156,22 @@ def call_overhead(leaves: int, loops: int) -> dict[str, dict[str, float]]:
 
     on_host = {"x": np.ones((64, 64), np.float32), "y": np.ones(64, np.int32)}
     resident = jaxops.copy(on_host, NamedSharding(executor.mesh, PartitionSpec("data")))
-    figures = {}
-    for name, batch in ("resident feed", resident), ("16 KiB NumPy feed", on_host):
-        times = shuffled_rounds({way: partial(host_seconds, way, batch) for way in ways}, loops)
-        extra = np.subtract(times["run"], times["by hand"])  # Neighbours share the host's drift.
-        low, middle, high = 1e6 * np.percentile(extra, [25, 50, 75])
-        figures[name] = {way: 1e6 * statistics.median(times[way]) for way in ways}
-        figures[name] |= {"extra": middle, "lower quartile": low, "upper quartile": high}
-    return figures
+    return {
+        name: shuffled_rounds({way: partial(host_seconds, way, batch) for way in ways}, loops)
+        for name, batch in [("resident feed", resident), ("16 KiB NumPy feed", on_host)]
+    }
+
+
+def summarize_overhead(builds: list[dict[str, list[float]]]) -> dict[str, float]:
+    """In microseconds. Loops are compared with their neighbours, which share the host's drift."""
+    by_hand, run = (1e6 * np.array([build[way] for build in builds]) for way in ("by hand", "run"))
+    extras = np.median(run - by_hand, axis=1)
+    return {
+        "by hand": np.median(by_hand),
+        "extra": np.median(run - by_hand),
+        "extra, best build": extras.min(),
+        "extra, worst build": extras.max(),
+    }
 
 
 def agreement_cost(steps: int) -> dict[str, float]:
@@ -230,7 +238,11 @@ def main() -> None:
         if ms == 5:
             share = 100 * times["resident"] / times["prefetch"]
             targets.append(Target("5 ms step, against resident data", share, 95, "%"))
-    for name, times in call_overhead(*((5, 1) if args.quick else (500, 150))).items():
+    # Several builds, since each compiled program calls a little faster or slower than its twin.
+    leaves, loops, count = (5, 1, 1) if args.quick else (500, 40, 7)
+    builds = [call_overhead(leaves, loops) for _ in range(count)]
+    for name in builds[0]:
+        times = summarize_overhead([build[name] for build in builds])
         show(f"us a call, with a {name}", times)
         targets.append(Target(f"run against jit, {name}", times["extra"], 50, "us", at_most=True))
     show("us in next, on the CPU", agreement_cost(5 if args.quick else 200))
