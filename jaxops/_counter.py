@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 from ._leaves import refuse
 from ._placement import describe_sharding
 from ._policy import Target, resolve
+from ._settings import keep_mesh, keep_upload_guard
 from ._traced import is_transformed
 from ._weight_scale_int64 import INT64_MAX, Iteration, host_integer, host_words
 
@@ -81,7 +82,12 @@ class IterationCounter:
             raise OverflowError("The counter has passed 2**63 - 1, the last iteration.")
         block = host_words(np.arange(_BLOCK, dtype=np.int64) + self._value)
         # An ambient mesh would commit the block. A guard is for transfers that nobody meant.
-        with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
+        with (
+            keep_mesh(),
+            jax.set_mesh(None),
+            keep_upload_guard(),
+            jax.transfer_guard_host_to_device("allow"),
+        ):
             return list(reversed(_splitter(self._sharding)(block)[:count]))
 
     def __getstate__(self) -> dict[str, Any]:

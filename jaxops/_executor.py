@@ -18,6 +18,7 @@ from ._executor_step import OtherState, Step, Variant, compile_for, names, unrea
 from ._leaves import PyTree
 from ._policy import Policy, Target
 from ._report import Report
+from ._settings import keep_mesh
 
 Feed: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -142,7 +143,7 @@ class ParallelExecutor:
         batch, rows = self._source.peek(feed)
         take_counters(extras)
         variant = Variant(rows, _take_static(extras))
-        with jax.set_mesh(self._mesh):
+        with keep_mesh(), jax.set_mesh(self._mesh):
             placed, program = self._program(state, variant)
             traced = program.trace(placed, batch, **extras)
             _check_fetch(traced, _fetch_names(fetch))
@@ -172,7 +173,7 @@ class ParallelExecutor:
         fed = _fed_names(feed)
         key = call, rows, tuple(batch), fed
         known = None if kind else self._checked.get(key)
-        with jax.set_mesh(self._mesh):
+        with keep_mesh(), jax.set_mesh(self._mesh):
             try:  # The usual call, which never walks the state in Python.
                 result = known(state, batch, **extras) if known else None
             except (OtherState, ValueError):  # JAX's is for state on a mesh of the same shape.

@@ -13,6 +13,7 @@ from ._feed_rows import as_arrays, count_rows, has_rows, refuse_rows, resize, ro
 from ._hosts import local_part, own_parts
 from ._leaves import Problem, is_array, leaf_paths, refuse, signature
 from ._placement import on_device
+from ._settings import keep_mesh
 
 _SAME_ROWS = "Give all the same number. Pass what is not per row to run() as a keyword argument."
 _NO_ARRAY = Problem("cannot be fed", "Feed only arrays and numbers.")
@@ -123,7 +124,7 @@ class Splitter:
             return column[0]
         if all(isinstance(piece, np.ndarray) for piece in column):
             return np.concatenate(column)
-        with jax.set_mesh(None):
+        with keep_mesh(), jax.set_mesh(None):
             return jnp.concatenate(send(column, [self._first] * len(column), independent=False))
 
     def _deliver(self, structure: Any, leaves: list[Any]) -> dict[str, Any]:

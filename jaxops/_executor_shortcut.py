@@ -16,6 +16,7 @@ from ._blocks import SMALL
 from ._checks import numpy_problems
 from ._executor_state import refuse_if_donated
 from ._feed_rows import parts, resize, round_up
+from ._settings import keep_upload_guard
 from ._upload import narrowed
 
 
@@ -67,7 +68,8 @@ class Shortcut:
         try:
             if jax.transfer_guard_host_to_device.value is None:  # Lifting it costs microseconds.
                 return self._compiled(state, batch, **extras)
-            with jax.transfer_guard_host_to_device("allow"):  # The user asked for this transfer.
+            # The user asked for this transfer.
+            with keep_upload_guard(), jax.transfer_guard_host_to_device("allow"):
                 return self._compiled(state, batch, **extras)
         except jax.errors.JaxRuntimeError:  # The step itself failed.
             raise

@@ -14,6 +14,7 @@ from ._leaves import Problem, PyTree, placeable, refuse
 from ._move import move
 from ._placement import describe_sharding, same_placement, to_sharding
 from ._policy import Policy, Target, resolve
+from ._settings import keep_mesh
 
 
 def auto_mesh(mesh: Any) -> Mesh:
@@ -144,5 +145,5 @@ def _copy(state: PyTree, shardings: list[Any]) -> PyTree:
     def prepare(leaf: Any) -> Any:
         return leaf if (array := placeable(leaf)) is None else strong(array)
 
-    with jax.set_mesh(None):
+    with keep_mesh(), jax.set_mesh(None):
         return move(jax.tree.map(prepare, state), lambda _: (shardings, {}))

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, Sharding
 from ._leaves import Problem, PyTree, is_array, refuse
 from ._move import move
 from ._placement import DEVICE_MEMORY, replicated, with_memory
+from ._settings import keep_mesh
 from ._traced import Destination
 
 
@@ -61,7 +62,7 @@ def resize(leaf: Any, rows: int) -> Any:
     if isinstance(leaf, np.ndarray):
         return _resize(np, leaf, rows)
     sharding = with_memory(leaf.sharding, DEVICE_MEMORY)
-    with jax.set_mesh(None):
+    with keep_mesh(), jax.set_mesh(None):
         leaf = jax.device_put(leaf, sharding)
         if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
             leaf = jax.device_put(leaf, replicated(sharding))  # It refuses an uneven split.

@@ -18,6 +18,7 @@ from ._feed_rows import has_rows, parts
 from ._feed_thread import THREAD_NAME
 from ._leaves import Problem, PyTree, is_array, is_key, leaf_paths, refuse, signature
 from ._placement import describe_sharding, same_placement
+from ._settings import keep_mesh
 
 _READY, _ENDED, _FAILED = range(3)
 
@@ -87,7 +88,7 @@ class Hosts:
 
     def _exchange(self, vote: tuple[int, int, int]) -> np.ndarray:
         shape, mine = (len(self._processes), len(vote)), np.array([vote], np.int32)
-        with jax.set_mesh(None), jax.transfer_guard("allow"):
+        with keep_mesh(), jax.set_mesh(None), jax.transfer_guard("allow"):
             votes = jax.make_array_from_callback(shape, self._each, lambda _: mine)
             return np.asarray(self._gather(votes))
 
@@ -105,7 +106,7 @@ def _digest(offer: Offer) -> int:
         per_row = has_rows(leaf) and offer.rows is not None
         digest = zlib.crc32(f"{path} {leaf.dtype} {leaf.shape[per_row:]}".encode(), digest)
         if not sharding.is_fully_addressable and _global_shape(leaf.shape, sharding) == leaf.shape:
-            with jax.set_mesh(None):
+            with keep_mesh(), jax.set_mesh(None):
                 value = jax.device_get(jax.random.key_data(leaf) if is_key(leaf) else leaf)
             digest = zlib.crc32(value.tobytes(), digest)
     return digest >> 1

@@ -17,6 +17,7 @@ from jax.sharding import Sharding
 from ._blocks import cut
 from ._cuda import drives
 from ._placement import replicated
+from ._settings import keep_mesh, keep_upload_guard, keep_x64
 
 MOST_TO_PACK = 256  # Compile time grows faster than the count.
 _CAPACITY = 128
@@ -125,7 +126,13 @@ Program = Pack | Unpack | Join
 
 def call(compiled: Callable[..., Any], *args: Any) -> Any:
     """Run a compiled program. The user asked for its transfer, and its dtypes are final."""
-    with jax.transfer_guard_host_to_device("allow"), jax.enable_x64(True), jax.disable_jit(False):
+    with (
+        keep_upload_guard(),
+        jax.transfer_guard_host_to_device("allow"),
+        keep_x64(),
+        jax.enable_x64(True),
+        jax.disable_jit(False),
+    ):
         return compiled(*args)
 
 
@@ -157,7 +164,13 @@ class Programs:
 
     def compile(self, program: Program) -> Any:
         # With 64 bits, dtypes stay as they are and offsets reach past 2**31 elements.
-        with jax.enable_x64(True), jax.set_mesh(None), jax.disable_jit(False):
+        with (
+            keep_x64(),
+            jax.enable_x64(True),
+            keep_mesh(),
+            jax.set_mesh(None),
+            jax.disable_jit(False),
+        ):
             compiled = program.compile()
             # A program's first run waits for all that is queued on the GPU. Spare a copy that.
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # Unless the GPU is full.

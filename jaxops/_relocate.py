@@ -13,6 +13,7 @@ from ._download import download_in_place, likeness
 from ._leaves import grouped, is_key
 from ._placement import DEVICE_MEMORY, on_device, replicated, with_memory
 from ._programs import bits
+from ._settings import keep_mesh
 from ._upload import upload
 
 
@@ -90,7 +91,7 @@ def _reshard(arrays: list[Any], targets: list[Sharding], independent: bool) -> l
 def _resplit(array: jax.Array, target: Sharding) -> jax.Array:
     if not (_is_widened(array) and _split_differs(array, target)):
         return jax.device_put(_within_reach(array, target), target)
-    with jax.set_mesh(None):
+    with keep_mesh(), jax.set_mesh(None):
         moved = _resplit(bits(array), target)
         return jax.device_put(jax.lax.bitcast_convert_type(moved, array.dtype), target)
 
@@ -130,7 +131,7 @@ def jaxops_reshard(array: jax.Array) -> jax.Array:
 
 
 def _compiled_reshard(array: jax.Array, sharding: Sharding) -> jax.Array:
-    with jax.set_mesh(None):  # The caller's mesh may have other devices.
+    with keep_mesh(), jax.set_mesh(None):  # The caller's mesh may have other devices.
         return jax.jit(jaxops_reshard, out_shardings=sharding)(array)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ._leaves import Problem, PyTree, refuse
 from ._placement import PINNED_MEMORY, describe_sharding
+from ._settings import keep_mesh
 from ._traced import is_transformed
 from ._weight_scale_int64 import INT64_MAX, as_integer
 from ._weight_scale_leaves import (
@@ -121,7 +122,7 @@ def _problems(leaves: list[Any]) -> dict[int, Problem]:
 @functools.lru_cache(maxsize=64)
 def _resident(factor: str, _x64: bool) -> jax.Array:
     """A branch stalls the device until its arguments are there, so upload each factor only once."""
-    with jax.set_mesh(None):
+    with keep_mesh(), jax.set_mesh(None):
         return jax.device_put(float.fromhex(factor))
 
 

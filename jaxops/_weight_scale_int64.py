@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from ._leaves import is_array, signature
+from ._settings import keep_x64
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
@@ -85,7 +86,7 @@ def _with_x64(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
     @functools.wraps(function)
     def scoped(*args: Any) -> jax.Array:
-        with jax.enable_x64():
+        with keep_x64(), jax.enable_x64():
             return function(*args)
 
     return jax.jit(scoped)
