@@ -36,20 +36,22 @@ def seconds(call: Callable[[], Any]) -> float:
     return elapsed
 
 
-def medians(trials: Mapping[str, Callable[[], float]], repeats: int = 9) -> dict[str, float]:
-    """The median of each trial's seconds, after a warm-up. Trials take turns, to share drift."""
-    rounds = [{name: trial() for name, trial in trials.items()} for _ in range(repeats + 1)]
-    return {name: statistics.median(times[name] for times in rounds[1:]) for name in trials}
-
-
-def shuffled_rounds(
-    trials: Mapping[str, Callable[[], float]], repeats: int
+def in_turns(
+    trials: Mapping[str, Callable[[], float]], repeats: int, shuffle: bool = False
 ) -> dict[str, list[float]]:
-    """Each trial's seconds, after a warm-up. The order changes, so that none always runs hot."""
-    rng = random.Random(0)
-    orders = [rng.sample(list(trials), len(trials)) for _ in range(repeats + 1)]
+    """Each trial's seconds, after a warm-up. Turns share drift; shuffled, none always runs hot."""
+    rng, names = random.Random(0), list(trials)
+    orders = [rng.sample(names, len(names)) if shuffle else names for _ in range(repeats + 1)]
     rounds = [{name: trials[name]() for name in order} for order in orders]
-    return {name: [times[name] for times in rounds[1:]] for name in trials}
+    return {name: [times[name] for times in rounds[1:]] for name in names}
+
+
+def medians(
+    trials: Mapping[str, Callable[[], float]], repeats: int = 9, shuffle: bool = False
+) -> dict[str, float]:
+    """The median of each trial's seconds, taken `in_turns`."""
+    rounds = in_turns(trials, repeats, shuffle)
+    return {name: statistics.median(times) for name, times in rounds.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxops
 
-from ._harness import Target, parser, report, shuffled_rounds
+from ._harness import Target, in_turns, medians, parser, report
 
 Batch = dict[str, Any]
 WARM_UP, SPARE = 4, 4  # Steps before the clock starts, and batches still to come when it stops.
@@ -157,7 +157,7 @@ def call_overhead(leaves: int, loops: int) -> dict[str, dict[str, list[float]]]:
     on_host = {"x": np.ones((64, 64), np.float32), "y": np.ones(64, np.int32)}
     resident = jaxops.copy(on_host, NamedSharding(executor.mesh, PartitionSpec("data")))
     return {
-        name: shuffled_rounds({way: partial(host_seconds, way, batch) for way in ways}, loops)
+        name: in_turns({way: partial(host_seconds, way, batch) for way in ways}, loops, True)
         for name, batch in [("resident feed", resident), ("16 KiB NumPy feed", on_host)]
     }
 
@@ -230,8 +230,7 @@ def main() -> None:
     for ms, steps in (2, 100), (5, 60), (20, 20):
         step = multiplying_step(max(round(rate * ms / 1000), 1))
         trials = feeding(step, w, pool, 2 if args.quick else steps)
-        rounds = shuffled_rounds(trials, repeats)
-        times = {name: 1e3 * statistics.median(seconds) for name, seconds in rounds.items()}
+        times = {name: 1e3 * s for name, s in medians(trials, repeats, shuffle=True).items()}
         show(f"ms a step, for a {ms} ms step", times)
         lead = min(times[name] for name in PEERS) / times["prefetch"]
         targets.append(Target(f"{ms} ms step, against the best peer", lead, 1.3 if ms == 2 else 1))
