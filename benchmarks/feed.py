@@ -132,8 +132,8 @@ def products_per_second(w: np.ndarray, batch: Batch) -> float:
     return 50 / seconds_per_step(lambda w: jitted(w, resident)[0], jnp.array(w), 20)
 
 
-def call_overhead(leaves: int, loops: int) -> dict[str, dict[str, list[float]]]:
-    """For each feed, the seconds until `run`, or the same step newly jitted, returns in a loop."""
+def call_overhead(leaves: int, loops: int, resident: bool, first: str) -> dict[str, list[float]]:
+    """Seconds until `run`, or the same step newly jitted, returns. `first` is compiled first."""
 
     def step(state: Any, batch: Batch) -> Any:
         loss = (batch["x"].mean(1) * batch["y"]).mean()
@@ -143,8 +143,11 @@ def call_overhead(leaves: int, loops: int) -> dict[str, dict[str, list[float]]]:
     ways = {"by hand": jitted, "run": partial(executor.run, fetch=["loss"])}
     # Both pass on one state: where its arrays lie in the heap changes a call by more than 50 us.
     state = executor.place({f"w{n}": np.ones(256, np.float32) for n in range(leaves)})
+    batch = {"x": np.ones((64, 64), np.float32), "y": np.ones(64, np.int32)}
+    if resident:
+        batch = jaxops.copy(batch, NamedSharding(executor.mesh, PartitionSpec("data")))
 
-    def host_seconds(way: str, batch: Batch) -> float:
+    def host_seconds(way: str) -> float:
         nonlocal state
         times = []
         for _ in range(8):
@@ -154,12 +157,8 @@ def call_overhead(leaves: int, loops: int) -> dict[str, dict[str, list[float]]]:
             state = jax.block_until_ready(result)[0]
         return statistics.median(times)
 
-    on_host = {"x": np.ones((64, 64), np.float32), "y": np.ones(64, np.int32)}
-    resident = jaxops.copy(on_host, NamedSharding(executor.mesh, PartitionSpec("data")))
-    return {
-        name: in_turns({way: partial(host_seconds, way, batch) for way in ways}, loops, True)
-        for name, batch in [("resident feed", resident), ("16 KiB NumPy feed", on_host)]
-    }
+    host_seconds(first)
+    return in_turns({way: partial(host_seconds, way) for way in ways}, loops, shuffle=True)
 
 
 def summarize_overhead(builds: list[dict[str, list[float]]]) -> dict[str, float]:
@@ -237,11 +236,11 @@ def main() -> None:
         if ms == 5:
             share = 100 * times["resident"] / times["prefetch"]
             targets.append(Target("5 ms step, against resident data", share, 95, "%"))
-    # Several builds, since each compiled program calls a little faster or slower than its twin.
-    leaves, loops, count = (5, 1, 1) if args.quick else (500, 40, 7)
-    builds = [call_overhead(leaves, loops) for _ in range(count)]
-    for name in builds[0]:
-        times = summarize_overhead([build[name] for build in builds])
+    # Twin programs differ by over 50 us a call, and the one compiled first tends to be the slower.
+    leaves, loops, pairs = (5, 1, 1) if args.quick else (500, 40, 4)
+    for name, resident in ("resident feed", True), ("16 KiB NumPy feed", False):
+        firsts = ("run", "by hand") * pairs
+        times = summarize_overhead([call_overhead(leaves, loops, resident, way) for way in firsts])
         show(f"us a call, with a {name}", times)
         targets.append(Target(f"run against jit, {name}", times["extra"], 50, "us", at_most=True))
     show("us in next, on the CPU", agreement_cost(5 if args.quick else 200))
