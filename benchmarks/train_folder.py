@@ -4,6 +4,7 @@ It needs the train extra, torch, torchvision and timm. Without --data the JPEGs 
 about the sizes and bytes of ImageNet's. The sides take turns, with each number of workers.
 """
 
+import gc
 import itertools
 import os
 import statistics
@@ -22,8 +23,9 @@ from .train import Staged, Trainer, timm_step
 
 MODEL = "resnet50"
 SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))
-# In batches for each worker. The warm-up uses up all that a loader can have read ahead.
-WARM_UP, TIMED = 4, 5
+# In batches for each worker. The warm-up uses up all that a loader can have read ahead. Workers
+# still drift a batch or two apart, so a timing must be much longer than that.
+WARM_UP, TIMED = 4, 15
 RESIDENT_STEPS = 24
 
 
@@ -58,7 +60,9 @@ def _jaxops(folder: Path, batch_size: int, counts: Sequence[int]) -> Iterator[di
     yield {"resident": trainer.images_per_second(RESIDENT_STEPS, fed=False)}
     for workers in counts:
         trainer.data = load(str(folder), augment=True, workers=workers)
-        yield {str(workers): trainer.images_per_second(TIMED * workers, warm_up=WARM_UP * workers)}
+        speed = trainer.images_per_second(TIMED * workers, warm_up=WARM_UP * workers)
+        gc.collect()  # A cycle in grain keeps each worker's last batch in shared memory.
+        yield {str(workers): speed}
 
 
 def _timm(folder: Path, batch_size: int, counts: Sequence[int]) -> Iterator[dict[str, float]]:
