@@ -74,7 +74,12 @@ def audit(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     rows between devices, joins arrays that are split differently or, outside a backward pass,
     gathers an array only to cut it up again. It is only listed in `collectives` if the step asks
     for it, or if it serves a matmul, a convolution, a lookup in an argument or a declared output
-    sharding.
+    sharding. So is any all-reduce, and a shuffle of an argument's rows.
+
+    A step cannot be examined if it needs concrete values, has arrays in a static argument, or
+    updates NNX state that it closes over. `raise_if_any` then raises. flax empties such state as it
+    fails, and `audit` refills it, unless the step reaches it only through an installed package's
+    globals or a container of over 10,000 entries.
 
     Args:
         step: A function under `jax.jit`, `nnx.jit`, `eqx.filter_jit` or `stream`, or an executor's

@@ -33,17 +33,28 @@ def copy(tree: PyTree, to: Target | None = None) -> PyTree:
 
     Once the call returns, the source may be overwritten, donated or deleted. The call waits only
     for its source or for a free staging buffer. 64-bit input narrows as JAX's setting says.
+    Other arrays keep their bits, also if they are strided, big-endian or typed PRNG keys.
 
     It is pure. Under `grad` the gradient returns to where the source was, and under `vmap` a spec
     describes one example. Under `jit` and `scan` a placement is honoured or refused, never ignored,
     but commitment and the gradient's placement are left to the compiler. There, a spec that splits
     one axis along Explicit and Auto mesh axes must name the Explicit ones first.
 
-    A shared NNX variable or module is copied once, and stays shared. Any other array that is at two
-    paths gets two copies, so that each can be donated.
+    A shared NNX variable, module or `Rngs` is copied once, and stays shared. Its entries in a tree
+    of placements must agree. Any other array that is at two paths gets two copies, so that each can
+    be donated.
+
+    Each shard goes straight to its device, and a CUDA tensor or a CuPy array does not pass through
+    the host. There are two exceptions. A copy that changes both the split and the devices, or their
+    order, briefly puts the whole array on each source device. Integers of under 4 bits change their
+    split on the host.
 
     Under `jax.distributed`, a copy of local arrays to a sharding that spans processes is a
     collective, as `jax.device_put` is: all must make it, and it refuses values that differ.
+
+    Copies are safe from several threads, after Ctrl-C and at exit. Rarely, Ctrl-C fixes a JAX
+    setting at its present value for that thread, which then ignores `jax.config.update` of it. A
+    block such as `with jax.enable_x64(True)` still works.
 
     Args:
         tree: Any pytree, `Mapping`, dataclass, namespace or deque. A dataclass's `__post_init__`
@@ -51,12 +62,15 @@ def copy(tree: PyTree, to: Target | None = None) -> PyTree:
             one. An array is JAX's, NumPy's, a dense torch tensor, or anything with `__array__`, a
             shape and a dtype. The call waits for the copy of another library's array on a GPU.
         to: A placement, a tree of them or a prefix of one, or a `Policy`. `None` is where each
-            leaf already is or, for a leaf on the host, the default placement.
+            leaf already is or, for a leaf on the host, the default placement. In a tree of
+            placements, entries are matched by key, and a missing or stray entry is an error. `None`
+            there leaves a committed array where it is, and otherwise means the default placement.
+            Under `jax.set_mesh`, an uncommitted array counts as being on the mesh.
 
     Raises:
         ValueError: Lists every leaf that cannot be copied, such as for an absent device, a shape
-            that does not divide, a number that does not fit, or arrays hidden in an object.
-            Nothing has been moved.
+            that does not divide, a number that does not fit, a masked or deleted array, a dtype
+            that JAX lacks, or arrays hidden in an object. Nothing has been moved.
 
     Examples:
         >>> source = np.arange(3)

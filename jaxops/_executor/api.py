@@ -32,6 +32,11 @@ class ParallelExecutor:
     step. Each batch shape compiles once. Under `jax.distributed`, each process feeds its own rows,
     and all must make the same calls.
 
+    The state, keywords and scalars must be the same in every process. Checksums are compared, and a
+    `ValueError` names what differs. For global arrays in the state, or above 4 KiB in a keyword,
+    that happens in `place` and the first call only. A batch may hold global arrays that are already
+    split as needed. A process that has run out gets an empty batch from another, as a pickle.
+
     Args:
         step: A pure `step(state, batch, **extras) -> (state, outputs)`, written for one device.
             `outputs` is a dict.
@@ -127,8 +132,9 @@ class ParallelExecutor:
 
         As with `prefetch`, the thread starts now, each batch is an independent copy, and text stays
         on the host, in the batch. No batch is padded: one whose rows do not divide among the
-        devices is whole on each. Under `jax.distributed`, each process gets its own rows, and one
-        that has run out gets batches of no rows until all have.
+        devices is whole on each, and the step's per-row outputs are then gathered. Under
+        `jax.distributed`, each process gets its own rows, and one that has run out gets batches of
+        no rows until all have.
 
         Args:
             loader: Any iterable of batches, such as a grain dataset or a torch `DataLoader`.

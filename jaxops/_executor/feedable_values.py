@@ -23,6 +23,7 @@ def feedable(batch: Mapping[str, Any], name: str, value: PyTree) -> PyTree:
     It is pure, and the choice is made while the step is traced. So under `jit`, whatever only
     `value` needed is not run on the device, and no gradient flows into it. It does not block or
     donate, and the result may share memory with whichever it chose.
+    An executor warns of a batch entry that is a near miss of `name`.
 
     Args:
         batch: The step's batch.

@@ -27,6 +27,9 @@ def prefetch(
     outside `jit`: inside, the batch would become a constant. Closing or dropping the iterator ends
     the thread.
 
+    A torch `DataLoader` with persistent workers serves one loop at a time, so an older feed over it
+    raises. If the `DataLoader` is behind a generator or a `map`, close the old feed yourself.
+
     If `to` spans processes, each gives its own rows and gets the global batch. Then `next` is a
     collective, and all processes raise when one fails. Call it from the thread that runs the steps.
     Such a feed is refused as a reader, or as another feed's source.
@@ -42,8 +45,10 @@ def prefetch(
         remainder: For rows that do not divide among the devices: raise an `"error"`, `"drop"`
             those rows, or `"pad"` with zeros, to the most rows seen among batches of the same
             trailing shapes. To drop or pad, all arrays need the same number of rows. A column of
-            text or ids is cut with them, or padded with `""`, 0 or `None`. When one process runs
-            out of batches, all raise, all stop, or that one goes on with nothing but padding.
+            text or ids is cut with them, or padded with `""`, 0 or `None`. Any list with one entry
+            a row counts as a column, and the feed raises if a later batch shows it to be constant.
+            Between processes, the three choices raise, cut to the fewest rows, or pad to the most.
+            When one runs out of batches, all raise, all stop, or it goes on with only padding.
         mask: The name of the boolean entry, true for real rows, that `"pad"` adds to every batch,
             which must then be a dict. `None` adds no entry.
 

@@ -21,6 +21,8 @@ class Prefetcher:
     if the loader gives nothing more, as a generator does. So does a loop over a closed feed, an
     `islice` of one that has ended, and any use of one that has failed. Threads may share one pass,
     in which each batch goes to one of them.
+
+    To read an epoch in chunks, take each `islice` from one `(batch for batch in feed)`.
     """
 
     def __init__(self, batches: Iterable[PyTree], splitter: Splitter, depth: int) -> None:

@@ -47,6 +47,10 @@ def load(
     process makes the call, and reads the shards of its own devices. 64-bit tensors narrow as JAX's
     setting says. In paths, names and globs, `.` and `/` are alike.
 
+    Plain copies, transposes and casts between float32 and bfloat16 are read fastest. Other layouts,
+    other casts and shards that cut a stored row go through NumPy. All shards are open at once, so
+    hundreds may need a higher `ulimit -n`.
+
     Args:
         path: A file, a sharded model's `*.safetensors.index.json`, or a folder that holds either.
         to: A placement, a tree of them, or a `Policy`, which matches the paths of the result.

@@ -39,10 +39,13 @@ def save(
 
     It returns when the weights are on the disk. Old weights are replaced whole or not at all, and
     keep their owner and mode. The call takes a few hundred MiB of memory, whatever the tree's size.
+    A kill can leave a `.jaxops-save-*` folder, which you may delete once a later save has ended.
 
     Python numbers and `IterationCounter`s go in the header's metadata. Tied leaves, and one array
     at several paths, are stored once, under the name of the earliest rule. A typed PRNG key is
     stored as its data. Other leaves are not written, as the `like` of `load` supplies them.
+    The metadata has the numbers as JSON under `jaxops.numbers`, and a tied tensor's other names
+    under `jaxops.ties`. Other readers ignore both.
 
     Args:
         path: A file, or a folder if it is one, ends in a slash, or `max_shard_size` is given.

@@ -39,6 +39,17 @@ def offload(
     do. With LAMB or Muon, or on several devices, it goes whole, and the state of about two such
     leaves adds to the peak.
 
+    Under `jit`, take care of these:
+
+    - Donate the state, or XLA pins the new one, up to `XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB`, and
+      keeps that memory. Take a step's `out_shardings` from the state's own.
+    - Pass the state pinned. A `ParallelExecutor` leaves other state on the device, and XLA refuses
+      a very large leaf of it.
+    - Pinned state is committed, so with unplaced parameters a step compiles twice. With those, or
+      after `init` under `jit` on an Auto mesh, a sharded step fails with "incompatible devices".
+    - For annotated parameters on an Auto mesh, make the `nnx.Optimizer` under `jax.set_mesh` and
+      `nnx.jit`, and donate the model. Outside `jit`, flax moves the state to the device.
+
     Args:
         optimizer: Any optax transform. It gets every extra argument of `update`.
         mask: `True` for the parameters whose state to offload: a tree like `params`, a prefix of

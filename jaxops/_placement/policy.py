@@ -45,6 +45,7 @@ class Policy:
             with a placement. The first rule that matches a leaf, at any of its paths, wins. Here a
             function `(shape, dtype) -> placement` is a placement too. A rule may match nothing,
             since one policy may serve several trees; `explain` and `validate` point it out.
+            A path starts at the root of the tree, and an NNX variable's has no trailing `value`.
         default: For leaves that no rule matches. `None` replicates them over `mesh` or, without
             one, is the default device.
         mesh: The mesh that each `PartitionSpec` refers to. By default, that of `jax.set_mesh`.

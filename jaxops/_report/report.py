@@ -173,7 +173,9 @@ class Report:
     Attributes:
         findings: The problems, costliest first. A healthy step has none.
         collectives: All traffic between devices, healthy too, costliest first.
-        unchecked: A sentence for each thing that could not be examined.
+        unchecked: A sentence for each thing that could not be examined: kernels, FFI calls,
+            exported functions, what abstract arguments hide, and the compiled program of a step
+            that JAX refuses or that uses a `jax.Ref`.
         advice: Findings for what may be meant, but usually is not. They never raise.
         memory: What a call needs, or `None` if no step was compiled.
         timing: Where a watched loop's time went, or `None` if the report is not from `watch`.

@@ -42,6 +42,13 @@ def stream(
     it runs as one program and does not block. Ctrl-C takes effect when the step has ended, and your
     variables hold its results. `grad`, `vmap` and `jit` go inside the function.
 
+    Ctrl-C arrives up to 0.25 s after the call returns if it is not plain which result replaces
+    which donated argument, or if a result changes its place or type. So store the results first.
+    If the step itself fails, as in a callback, the donated leaves that it had overwritten are gone.
+
+    A `scan` of over 2,048 large steps runs whole, as do large `cond`s past 16 combinations of
+    branches. The function may not use a `jax.Ref`, or close over pinned arrays.
+
     Args:
         function: A pure function, as for `jax.jit`.
         donate_argnums: The positions of the arguments that the results may overwrite.

@@ -19,6 +19,7 @@ def pinned_empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
     Copies from it, or from a contiguous slice of it, skip staging and so wait for the upload.
     Allocate it once and refill it: making one is slow, and freeing one waits for the GPU. It does
     not count against `set_pinned_limit`. Without an NVIDIA GPU it is ordinary memory.
+    A forked child shares the array with its parent, and must not use a device.
 
     Examples:
         >>> batch = jaxops.pinned_empty((2, 3), np.float32)
@@ -46,6 +47,9 @@ def set_pinned_limit(nbytes: int) -> None:
     An array larger than the cap goes through in pieces. With 0, nothing is pinned. Idle buffers
     are freed, as by `release_pinned`. This is the library's only global setting.
 
+    A copy that finds the pool full waits. If the system refuses pinned memory, copies are slower,
+    with one `RuntimeWarning`.
+
     Examples:
         >>> jaxops.set_pinned_limit(2**30)
     """
@@ -60,6 +64,10 @@ def release_pinned() -> None:
 
     A large pinned array goes back by itself, within a second of being dropped.
     Freeing waits for the work that is queued on the GPU. The pool grows again when needed.
+
+    XLA's own pinned memory is reused, but never freed or capped. It holds shards of under 1 MiB,
+    results of `jit`, copies of up to 1 GiB of JAX arrays, and the snapshots that `to_numpy_async`
+    takes, as does `to_numpy` outside the main thread.
 
     Examples:
         >>> jaxops.release_pinned()

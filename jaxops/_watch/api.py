@@ -52,10 +52,14 @@ def watch(
 
     As a compile starts, it compares the arguments with those of the last 16 compiles, and names
     how they differ from the most similar. A program from the persistent cache counts too.
+    A change of layout, or of NNX variables' types and ties, is counted but not named. Under
+    `nnx.jit`, a static number can be mistaken for an equal traced one. For a function that is not
+    jitted, numbers and objects are blamed only if no array or setting changed.
 
     One thread, which all watched steps share, samples the loop's stack and asks whether the step's
     last outputs are ready. It does so for at least 16 calls and 256 samples, and then rests for up
     to 10 s. While it samples, `sys.getswitchinterval()` is at most a fiftieth of a step.
+    A wait of under 0.2 ms a call is no finding.
 
     Args:
         step: As for `checked`. Without it, `watch` gives a decorator.

@@ -53,7 +53,9 @@ def apply_weight_scale(
         stepsize: A positive integer. `None` is Caffe2's default, the largest int64.
         upper_bound_iter: Where firing stops. `None` is the largest int64.
         scale: A finite number, or an optax schedule, which gets the iteration as an int32 that
-            saturates. A number that is too near 1 for a weight's dtype is refused.
+            saturates. A number within `3 * eps / 4` of 1 for a weight's dtype is refused: 0.0059 in
+            bfloat16 and 0.00073 in float16. With a number, results round to the nearest. With a
+            schedule or a traced scale, narrow weights round as in `weight_scale`.
         donate: Work in place, so that an idle iteration makes no pass over memory and, unless it is
             a JAX array, runs nothing. Use only the result afterwards: the arrays given are either
             deleted or returned. Under `jit` it asks for a branch, which XLA cannot fuse, and the

@@ -27,6 +27,9 @@ class IterationCounter:
     does not pay for a host argument. Each has its own buffer, which the step may donate. Call it
     outside `jit`: inside, it would advance only once, so it raises.
 
+    A plain integer serves less well: `jit` refuses a Python integer from `2**31` on and wraps an
+    `np.int64`, and `eqx.filter_jit` compiles again for each integer.
+
     Args:
         start: The first iteration. To resume, give the `value` that was saved.
         to: A placement or a policy to commit each iteration to. `None` leaves them uncommitted,

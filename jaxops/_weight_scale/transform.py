@@ -53,10 +53,21 @@ def weight_scale(
     A fresh state makes up for none, nor does an `iteration` that goes back or repeats. A schedule
     is read at each missed firing or, if there are over 1,024, at that many evenly spaced ones.
 
+    A firing multiplies in float32, or in the leaf's dtype if that is wider, and gives the update
+    `(w + u) * scale - w`. Its error is relative to the old weight: at a scale of 0.01, up to 64
+    units in the last place of the new one. Use `apply_weight_scale` if that matters. For a scale
+    within `4 * eps` of 1, weights narrower than float32 are rounded up on some firings and down on
+    others, in a fixed sequence, so that they shrink at the right pace.
+
+    Under `optax.inject_hyperparams`, list a `mask` function, and any integer beyond int32, in
+    `static_args`. With 16-bit weights, set `hyperparam_dtype=jnp.float32`. With `lbfgs` and other
+    line searches, let the `value_fn` accept `iteration`, or pass none.
+
     Args:
         stepsize: Iterations from one firing to the next; a positive integer.
         scale: A finite number, or an optax schedule, which gets the iteration as an int32 that
-            saturates. `init` refuses a number that is too near 1 for a weight's dtype.
+            saturates. `init` refuses a number within `eps / 2` of 1 for a weight's dtype, which is
+            0.0039 in bfloat16 and 0.00049 in float16.
         upper_bound_iter: Where firing stops. `None` is the largest int64.
         mask: `True` for leaves to scale: a tree like `params`, a prefix of it, or a function from
             `params` to either. `None` scales all.
