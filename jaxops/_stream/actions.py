@@ -34,9 +34,8 @@ def write_schedule(
             writer.write(Verb.UPLOAD, value)
         for value in task.donated:
             writer.finish(value)
-        extra = task.temporaries - task.reused
-        writer.allocate(extra + sum(job.sizes[value] for value in task.writes), reserve)
-        writer.used -= extra
+        writer.allocate(job.new_bytes(task), reserve)
+        writer.used -= task.temporaries - task.reused
         if number is not None:
             writer.write(Verb.RUN, number)
         for value in dict.fromkeys([*task.writes, *task.reads]):

@@ -57,7 +57,8 @@ def stream(
         to: Where the results go instead: a placement, a tree of them, or a `Policy`. With a bare
             `pinned()` on a mesh, a result is split as the argument whose path it repeats.
         device_memory: The most bytes that a call may hold on each device, with its arguments there.
-            By default, and at most, what JAX may still allocate, of which it plans with 86%.
+            By default, and at most, what JAX may still allocate. A plan leaves a tenth or more of
+            that for the holes between arrays.
 
     Raises:
         ValueError: From a call, if no plan fits. It gives the least memory that would do, and the

@@ -1,7 +1,7 @@
 """How much device memory a call may use."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,33 @@ from jax.sharding import Sharding
 
 UNLIMITED = 2**60
 _ROW = 2**21
+# Shares of the free memory. JAX's allocator leaves holes, and its model in heap.py is not exact.
+_AIM, _POOL = 0.9, 0.96
+
+
+class Budget(NamedTuple):
+    """Bytes on each device.
+
+    Attributes:
+        capacity: A call that needs more is refused.
+        aim: The most that a plan holds, unless it cannot do with that.
+        pool: The room for that and the holes in it, or `None` if the allocator makes no holes.
+    """
+
+    capacity: int
+    aim: int
+    pool: int | None
+
+
+def budget_for(device_memory: int, whole: Sharding, argument_bytes: int | None) -> Budget:
+    """`argument_bytes` are on the device already, or `None` for arguments that are only shapes."""
+    free = free_device_memory(whole)
+    if argument_bytes is not None:
+        device_memory, free = _agreed(device_memory, whole), _agreed(free + argument_bytes, whole)
+    elif device_memory < UNLIMITED:  # The plan may be meant for another machine.
+        free = UNLIMITED
+    pool = int(_POOL * free) if _counts(whole) else None
+    return Budget(min(device_memory, free), min(device_memory, int(_AIM * free)), pool)
 
 
 def free_device_memory(whole: Sharding) -> int:
@@ -44,7 +71,7 @@ def _room_to_grow(count: dict[str, int]) -> int:
     return count["bytes_limit"] - count.get("pool_bytes", count["bytes_limit"])
 
 
-def agreed(nbytes: int, whole: Sharding) -> int:
+def _agreed(nbytes: int, whole: Sharding) -> int:
     """The least `nbytes` of any process, so that all of them make the same plan."""
     if whole.is_fully_addressable:
         return nbytes

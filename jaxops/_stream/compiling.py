@@ -1,7 +1,8 @@
 """The two ways to run a traced call: as one program, or streamed under a budget."""
 
+import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,9 @@ from .._text.progress import progress_bar
 from .._transfer import upload
 from .._tree import size_of
 from .advice import does_not_fit
+from .arguments import Arguments
+from .budget import Budget
+from .donation import shared_leaves
 from .forks import Fork, compile_graph
 from .places import Kind, Place
 from .programs import Compiler, callable_form
@@ -39,11 +43,16 @@ class OneProgram:
         self._call = callable_form(program, compiled)
         use: Any = compiled.memory_analysis()
         made = use.output_size_in_bytes + use.temp_size_in_bytes - use.alias_size_in_bytes
-        self.peak: int = made + bytes_in(trace.abstract, trace.inputs, Kind.DEVICE, Kind.NUMPY)
-        self.peak += _constant_bytes(trace)
+        given = bytes_in(trace.abstract, trace.inputs, Kind.DEVICE, Kind.NUMPY)
+        self.loads: tuple[int, ...] = (made + given + _constant_bytes(trace),)
         self._on_host = [n for n, place in enumerate(trace.inputs) if place.kind is Kind.NUMPY]
 
-    def run(self, leaves: list[Any]) -> list[jax.Array]:
+    def prepare(self, arguments: Arguments, leaves: list[Any]) -> Callable[[], list[jax.Array]]:
+        if donated := set(self._trace.reused.values()):
+            arguments.refuse(shared_leaves(leaves, donated, by_address=False))
+        return functools.partial(self._run, leaves)
+
+    def _run(self, leaves: list[Any]) -> list[jax.Array]:
         if self._on_host:
             copies = upload([([leaves[n]], self._trace.whole) for n in self._on_host])
             for number, (copy,) in zip(self._on_host, copies, strict=True):
@@ -67,16 +76,16 @@ def as_one_program(trace: Trace, budget: int) -> OneProgram | None:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return None
-    return program if program.peak <= budget else None
+    return program if max(program.loads) <= budget else None
 
 
 def as_stages(
-    trace: Trace, budget: int, capacity: int, compiler: Compiler, context: Hashable, name: str
+    trace: Trace, budget: Budget, compiler: Compiler, context: Hashable, name: str
 ) -> Segment | Fork:
-    """The coarsest stages that fit in `budget`, or else those that need the least.
+    """The coarsest stages that fit in the budget's aim, or else those that need the least.
 
     Raises:
-        ValueError: If those do not fit in `capacity`.
+        ValueError: If those do not fit in its capacity.
     """
 
     values = (atom for equation in flatten(trace.jaxpr).equations for atom in equation.invars)
@@ -93,15 +102,15 @@ def as_stages(
             graph = flatten(trace.jaxpr, limits)
             return compile_graph(graph, trace.inputs, trace.outputs, trace.reused, setting)
 
-    quick, frugal = _cuts(trace, budget)
+    quick, frugal = _cuts(trace, budget.aim)
     roots = {}
     for choice in [*quick, *frugal]:
         roots[choice] = root = cut(*choice)
-        if root.least.nbytes <= budget:
+        if root.least.nbytes <= budget.aim:
             return root
     root = min((roots[choice] for choice in frugal), key=lambda root: root.least.nbytes)
-    if root.least.nbytes > capacity:
-        raise does_not_fit(name, capacity, *root.least)
+    if root.least.nbytes > budget.capacity:
+        raise does_not_fit(name, budget.capacity, *root.least)
     return root
 
 

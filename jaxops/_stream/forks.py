@@ -9,6 +9,7 @@ from jax.extend.core import Var
 
 from .._graph import Graph, bytes_of, rewrite, type_of, variables
 from .._tree import size_of
+from .budget import Budget
 from .places import Kind, Place, Scratch, has_plain_dtype, typed_sharding
 from .schedule import aligned
 from .segment import Need, Segment, Setting
@@ -107,7 +108,7 @@ class Fork:
             *(segment for branch in self._branches for segment in branch.segments()),
         ]
 
-    def fit(self, budget: int) -> int:
+    def fit(self, budget: Budget) -> int:
         return self._waiting_bytes + max(part.fit(budget) for part in [self._head, *self._branches])
 
     def run(self, sources: Sequence[Any], homes: Sequence[Any], scratch: Scratch) -> list[Any]:

@@ -6,12 +6,14 @@ under way. It then starts each upload early enough to hide it, as far as the mem
 """
 
 import collections
+import dataclasses
 import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from .actions import write_schedule
+from .heap import footprint
 from .schedule import Job, Schedule, Task
 from .timeline import Timeline
 from .timing import LINK_RATE, estimate_seconds
@@ -35,6 +37,22 @@ def least_memory(job: Job) -> tuple[int, Task]:
     timeline = Timeline(job)
     step = int(timeline.needs.argmax())
     return int(timeline.needs[step]), timeline.steps[step].task
+
+
+def plan_for_pool(job: Job, budget: int, pool: int) -> Schedule:
+    """A schedule that keeps `budget` with JAX's padding, and fits in `pool` with its holes too.
+
+    If there is none, it is the one that needs the least.
+    """
+    least, aim, least_cut = least_memory(job)[0], budget, budget // 64 + 1
+    while True:
+        schedule = plan(job, aim)
+        loads, extent = footprint(job, schedule)
+        excess = max(max(loads) - budget, extent - pool)
+        if excess <= 0 or aim == least:
+            return dataclasses.replace(schedule, loads=tuple(min(n, budget) for n in loads))
+        aim = max(min(aim, schedule.peak) - max(excess // 2, least_cut), least)
+        least_cut += least_cut // 2
 
 
 def plan(job: Job, budget: int) -> Schedule:

@@ -89,9 +89,7 @@ class Runner:
 
     def _launch(self, number: int, launch: Launch) -> None:
         task = self._job.tasks[number]
-        self._make_room(
-            task.temporaries - task.reused + sum(self._job.sizes[n] for n in task.writes)
-        )
+        self._make_room(self._job.new_bytes(task))
         self._await_uploads(task.reads)
         results = launch.program(*[self._on_device[n] for n in task.reads], *launch.scalars)
         self._on_device.update(zip(task.writes, results, strict=True))

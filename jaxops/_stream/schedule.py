@@ -39,6 +39,10 @@ class Job:
     immovable: frozenset[int] = frozenset()
     held: int = 0
 
+    def new_bytes(self, task: Task) -> int:
+        """What a task's program allocates."""
+        return task.temporaries - task.reused + sum(self.sizes[value] for value in task.writes)
+
 
 class Verb(enum.Enum):
     UPLOAD = enum.auto()  # Start to bring a value to the device.

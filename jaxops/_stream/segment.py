@@ -9,9 +9,10 @@ from jax.sharding import Sharding
 
 from .._graph import Graph, Limits, Stage, type_of
 from .._tree import size_of
+from .budget import Budget
 from .ends import Ends
 from .places import Kind, Place, Scratch, has_plain_dtype
-from .planner import least_memory, plan
+from .planner import least_memory, plan, plan_for_pool
 from .programs import Compiler
 from .runner import Launch, Runner, Value
 from .schedule import Job, Task
@@ -114,9 +115,13 @@ class Segment:
     def segments(self) -> list["Segment"]:
         return [self]
 
-    def fit(self, budget: int) -> int:
+    def fit(self, budget: Budget) -> int:
         """Make the schedule. Returns the bytes of scratch memory that it needs."""
-        self.schedule, self.was_fragmented = plan(self.job, budget), False
+        if budget.pool is None:
+            self.schedule = plan(self.job, budget.aim)
+        else:
+            self.schedule = plan_for_pool(self.job, budget.aim, budget.pool)
+        self.was_fragmented = False
         return self.schedule.scratch
 
     def run(self, sources: Sequence[Any], homes: Sequence[Any], scratch: Scratch) -> list[Any]:

@@ -1,10 +1,13 @@
 """The planner, with no device: a schedule is replayed on a model of the memories."""
 
+import dataclasses
+
 import hypothesis
 from hypothesis import strategies as st
 
-from jaxops._stream.planner import least_memory, plan
-from jaxops._stream.schedule import Job, Task, Verb
+from jaxops._stream.heap import footprint
+from jaxops._stream.planner import least_memory, plan, plan_for_pool
+from jaxops._stream.schedule import Action, Job, Schedule, Task, Verb
 from jaxops._stream.timing import LINK_RATE, estimate_seconds
 
 
@@ -118,3 +121,27 @@ def test_copies_hide_behind_the_programs():
     )
     assert estimate_seconds(job, plan(job, 4 * size)) < 1.05 * count * seconds
     assert estimate_seconds(job, plan(job, 2 * size)) > 1.5 * count * seconds
+
+
+@hypothesis.given(jobs(), st.sampled_from([0, 300, 1500, 5000]), st.sampled_from([0, 300, 10**6]))
+def test_a_schedule_for_a_pool_fits_with_its_holes_or_is_the_smallest(job, spare, for_holes):
+    job = dataclasses.replace(job, sizes=[256 * size for size in job.sizes])
+    least = least_memory(job)[0]
+    budget = least + 256 * spare
+    schedule = plan_for_pool(job, budget, pool := budget + 256 * for_holes)
+    loads, extent = footprint(job, schedule)
+    assert replay(job, schedule) <= budget
+    assert schedule.peak <= budget
+    assert (max(loads) <= budget and extent <= pool) or replay(job, schedule) == least
+
+
+def test_a_hole_is_taken_whole_unless_it_is_twice_the_size_and_too_small_a_one_is_passed_over():
+    def after_a_hole_of_ten(kib):
+        job = Job([10 * 1024, 1024, kib * 1024], [Task((2,))], frozenset({2}))
+        actions = [Action(Verb.DROP, 0), Action(Verb.UPLOAD, 2), Action(Verb.RUN, 0)]
+        loads, extent = footprint(job, Schedule(actions, (), {}, 0))
+        return loads[1] / 1024, extent / 1024
+
+    assert after_a_hole_of_ten(5) == (6, 11)
+    assert after_a_hole_of_ten(6) == (11, 11)
+    assert after_a_hole_of_ten(12) == (13, 23)
