@@ -1,5 +1,7 @@
 """Lists and arrays on the host that have one entry for each row of a batch, such as its ids."""
 
+import collections
+import re
 import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,6 +16,12 @@ from .batch import HostValue, has_rows
 Path = tuple[Hashable, ...]
 
 _SAMPLED_NUMBERS = 1024  # Of each array, to tell a new batch from one that is repeated.
+# How the data sets of torchvision, scikit-learn, pandas and Hugging Face name their constant lists.
+_CONSTANT_NAME = re.compile(
+    r"(.*[_/])?(classes|categories|columns|vocab(ulary)?|id2label"
+    r"|(class|category|column|feature|label|target)_?(names|weights))",
+    re.IGNORECASE,
+)
 
 
 class Column(HostValue):
@@ -42,7 +50,8 @@ class ColumnFinder:
     """Finds the columns in one loader's batches: what has had one entry a row in all so far.
 
     One batch is not enough to tell, since a short last batch may have as many rows as there are
-    class names, say. `check` refuses what only a later batch shows to be no column.
+    class names, say. `check` refuses what only a later batch shows to be no column. Since there
+    may be none, it also refuses a list that is named as constants are and has had only one length.
     """
 
     def __init__(self) -> None:
@@ -50,6 +59,7 @@ class ColumnFinder:
         self._marked: dict[Path, Any] = {}  # The columns of the latest batch.
         self._resized: dict[Path, Any] = {}  # Those of the last batch that was cut or padded.
         self._checksum = 0  # Of the arrays of that batch.
+        self._lengths = collections.defaultdict[Path, set[int]](set)  # That each column has had.
 
     def mark(self, batch: PyTree, rows: int) -> PyTree:
         """The plain `batch`, with a `Column` for each of its columns."""
@@ -66,6 +76,10 @@ class ColumnFinder:
             if _is_constant(value, self._resized.get(path)):
                 raise _no_column(path, "is the same in batches of other data")
         self._resized, self._checksum, self._marked = self._marked, checksum, {}
+        for path, value in self._resized.items():
+            is_named_so = _CONSTANT_NAME.fullmatch(path_text(path))
+            if is_named_so and len(self._lengths[path]) == 1 and _is_constant(value, value):
+                raise _no_column(path, "is named as a constant is")
 
     def _mark(self, batch: PyTree, rows: int, prefix: Path) -> PyTree:
         def visit(keys: Path, node: Any) -> PyTree:
@@ -75,6 +89,7 @@ class ColumnFinder:
                 return node
             if len(value) == rows and path not in self._ruled_out:
                 self._marked[path] = value
+                self._lengths[path].add(rows)
                 return Column(value)
             if path in self._resized:
                 raise _no_column(path, f"now has {len(value)} entries for {rows} rows")
@@ -107,7 +122,7 @@ def _is_constant(value: Any, earlier: Any) -> bool:
 def _no_column(path: Path, evidence: str) -> ValueError:
     name = printable(path_text(path))
     return ValueError(
-        f'"{name}" had one entry a row, so it was cut or padded with the rows, but it {evidence}. '
+        f'"{name}" had one entry a row, as a column to cut or pad has, but it {evidence}. '
         "Keep a constant, such as class names, out of the batch. If it does have an entry for "
         "each row, make it a NumPy array."
     )

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, Self
 
@@ -17,12 +17,15 @@ class Prefetcher:
     """An iterator of placed batches, and a context manager.
 
     `prefetch` and `ParallelExecutor.batches` make one. A loop over it goes on where the last one
-    stopped. If that was the end of the data, it starts the loader again, or raises a `RuntimeError`
-    if the loader gives nothing more, as a generator does. So does a loop over a closed feed, an
-    `islice` of one that has ended, and any use of one that has failed. Threads may share one pass,
-    in which each batch goes to one of them.
+    stopped. If that ran to the end of the data, the next starts the loader again, or raises a
+    `RuntimeError` if the loader gives nothing more, as a generator does.
 
-    To read an epoch in chunks, take each `islice` from one `(batch for batch in feed)`.
+    A loop over chunks waits for an empty one, and a loop over epochs must not get one. So a feed
+    that is read with `zip`, `islice` or loops that break raises once it has ended. Take chunks from
+    `iter(feed)`, which is one pass and then stays empty.
+
+    A loop over a closed feed raises too, as does any use of one that has failed. Threads may share
+    one pass, in which each batch goes to one of them.
     """
 
     def __init__(self, batches: Iterable[PyTree], splitter: Splitter, depth: int) -> None:
@@ -39,7 +42,7 @@ class Prefetcher:
 
     def _start_pass(self, loader: Iterable[PyTree], must_have_data: bool) -> None:
         self._must_have_data = must_have_data
-        self._has_ended = False
+        self._has_ended = self._is_read_in_chunks = False
         self._next: Batch | None = None  # Taken, but not yet handed out.
         self._consumed = self._taken = 0  # `_taken` counts `_next` and dropped batches too.
         self._loop_start: int | None = None  # `_consumed` when the last loop began.
@@ -90,17 +93,20 @@ class Prefetcher:
         self._loader = self._next = None
         self._ahead.close()
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> Iterator[PyTree]:
         with self._lock:
             self._first_looper = self._first_looper or threading.current_thread()
             self._has_several_loopers |= self._first_looper is not threading.current_thread()
-            # An earlier loop may have taken the last batch without seeing the end, as islice does.
-            is_later_loop = self._has_ended or self._loop_start not in (None, self._consumed)
-            if (is_later_loop or self._loader is None) and self._peek() is None:
+            taken = 0 if self._loop_start is None else self._consumed - self._loop_start
+            was_left_early = taken > 0 and not self._has_ended
+            is_over = (self._has_ended or taken or self._loader is None) and self._peek() is None
+            # A look at one batch, as by `next(iter(feed))`, is no chunk.
+            self._is_read_in_chunks |= was_left_early and (is_over or taken > 1)
+            if is_over:
                 frame = inspect.currentframe()
                 self._start_again(frame and frame.f_back)
             self._loop_start = self._consumed
-        return self
+        return _Loop(self)
 
     def __next__(self) -> PyTree:
         with self._lock:
@@ -128,12 +134,13 @@ class Prefetcher:
                 f"A loop began over a feed that {cause}, after {self.consumed} batches. "
                 "Make a new feed for each epoch."
             )
-        if caller and is_calling(caller, "islice"):
-            # Starting again would hang a loop over chunks, and ending would leave an epoch empty.
+        # Only the caller shows that a first loop, which ran to the end, was a short chunk.
+        if self._is_read_in_chunks or (caller and is_calling(caller, "islice", "zip")):
             raise RuntimeError(
-                f"An islice began over a feed that has ended, after {self.consumed} batches. To "
-                "read one epoch in chunks, slice one (batch for batch in feed). For another "
-                "epoch, make a new feed."
+                f"This feed has ended, after {self.consumed} batches. It is read with zip, islice "
+                "or loops that break, so it cannot tell a next chunk from a next epoch. To read "
+                "one epoch in chunks, take them all from one iter(feed). For another epoch, make "
+                "a new feed."
             )
         self._earlier_waits, had_data = self.wait_seconds, self._ahead.position.batches > 0
         self._start_pass(self._loader, had_data)
@@ -170,3 +177,19 @@ class Prefetcher:
             return None
         self._taken += 1
         return None if self._splitter.is_all_dropped(batch) else batch
+
+
+class _Loop:
+    """What `iter(feed)` gives: the same feed, but a later loop over this never starts it again."""
+
+    def __init__(self, feed: Prefetcher) -> None:
+        self._feed = feed
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> PyTree:
+        return next(self._feed)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(super().__getattribute__("_feed"), name)

@@ -4,6 +4,7 @@ If JAX renames one of these functions, `watch` gives worse advice but never fail
 `tests/insides/test_frames.py` says which name has gone.
 """
 
+import dis
 import functools
 import gc
 import inspect
@@ -52,12 +53,14 @@ def expression_at(code: CodeType, offset: int) -> str:
     return b"".join(lines)[start:].decode(errors="replace").strip()
 
 
-def is_calling(frame: FrameType, name: str) -> bool:
-    """Whether `frame` is calling the built-in `name`. With no source: whether its code names it."""
+def is_calling(frame: FrameType, *names: str) -> bool:
+    """Whether `frame` calls one of these built-ins. With no source: whether its code names one."""
+    if frame.f_code.co_code[frame.f_lasti] == dis.opmap["GET_ITER"]:  # A `for` calls nothing.
+        return False
     expression = expression_at(frame.f_code, frame.f_lasti)
     if not expression:
-        return name in frame.f_code.co_names
-    return expression.partition("(")[0].rpartition(".")[2] == name
+        return not set(names).isdisjoint(frame.f_code.co_names)
+    return expression.partition("(")[0].rpartition(".")[2] in names
 
 
 def callee_of(frame: FrameType) -> Any:

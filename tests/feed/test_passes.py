@@ -1,6 +1,7 @@
 """Later loops over one feed, and threads that share it."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import threading
 
@@ -34,30 +35,58 @@ def test_each_loop_is_an_epoch_and_counts_from_zero(make):
     assert seen == [[(n, 1), (n + 1, 2)] for n in (0, 2, 4)]
 
 
+def by_breaking(batches, size):
+    chunk = []
+    for batch in batches:
+        chunk.append(batch)
+        if len(chunk) == size:
+            break
+    return chunk
+
+
+CHUNKERS = {
+    "islice": lambda batches, size: list(itertools.islice(batches, size)),
+    "zip": lambda batches, size: [x for _, x in zip(range(size), batches, strict=False)],
+    "enumerate": lambda batches, size: [x for _, x in itertools.islice(enumerate(batches), size)],
+    "break": by_breaking,
+}
+
+
+@pytest.mark.parametrize(
+    ("how", "size"), [*itertools.product(CHUNKERS, [1, 2, 3, 4]), ("islice", 9), ("zip", 9)]
+)
+def test_a_loop_until_the_chunk_is_empty_raises_and_its_remedy_ends(how, size):
+    def read(batches):
+        seen.clear()
+        for _ in range(20):
+            if not (chunk := CHUNKERS[how](batches, size)):
+                return
+            seen.extend(chunk)
+
+    seen = []
+    with pytest.raises(RuntimeError, match=r"after 4 batches.* from one iter\(feed\)"):
+        read(prefetch(range(4)))
+    assert seen == [0, 1, 2, 3]
+    read(batches := iter(prefetch(range(4))))
+    assert (seen, batches.consumed) == ([0, 1, 2, 3], 4)
+
+
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(st.integers(1, 4), st.lists(st.integers(1, 5), max_size=6))
 def test_loops_that_stop_anywhere_lose_no_batch_and_none_is_empty(length, limits):
-    with prefetch(Epochs(length)) as feed:
-        loops = [[n for _, n in zip(range(limit), feed, strict=False)] for limit in limits]
+    loops = []
+    with prefetch(Epochs(length)) as feed, contextlib.suppress(RuntimeError):
+        loops.extend(by_breaking(feed, limit) for limit in limits)
     seen = list(itertools.chain(*loops))
     assert all(loops)
     assert seen == list(range(len(seen)))
-    assert all(len({number // length for number in loop}) == 1 for loop in loops)
+    assert len(loops) == len(limits) or len(seen) % length == 0
 
 
-@pytest.mark.parametrize("size", [2, 3, 9])
-def test_a_loop_until_the_chunk_is_empty_raises_and_its_remedy_ends(size):
-    feed, seen = prefetch(range(4)), []
-
-    def read(batches):
-        for _ in range(20):
-            if not (chunk := list(itertools.islice(batches, size))):
-                return seen
-            seen.extend(chunk)
-
-    with pytest.raises(RuntimeError, match=r"islice began .* after 4 batches"):
-        read(feed)
-    assert read(batch for batch in feed) == [0, 1, 2, 3] * 2
+def test_epochs_follow_a_look_at_the_first_batch():
+    feed = prefetch(range(3))
+    assert next(iter(feed)) == 0
+    assert [list(feed), [x for _, x in enumerate(feed)], [*feed]] == [[1, 2], *[[0, 1, 2]] * 2]
 
 
 class Wrapper:
@@ -72,10 +101,9 @@ class Wrapper:
 
 @FEEDS
 @pytest.mark.parametrize("source", [iter, Wrapper])
-@pytest.mark.parametrize("limit", [2, None])
-def test_a_loader_that_cannot_start_again_raises(make, source, limit):
+def test_a_loader_that_cannot_start_again_raises(make, source):
     feed = make(source([0, 1]))
-    assert list(itertools.islice(feed, limit)) == [0, 1]
+    assert list(feed) == [0, 1]
     for _ in range(2):
         with pytest.raises(RuntimeError, match="new loader and feed for each epoch"):
             list(feed)

@@ -473,10 +473,22 @@ def test_a_list_is_no_column_because_a_short_batch_has_as_many_rows(remainder, s
 @pytest.mark.parametrize("remainder", ["pad", "drop"])
 @pytest.mark.parametrize(("rows", "evidence"), [(5, "the same in"), (8, "5 entries for 8 rows")])
 def test_a_constant_that_was_taken_for_a_column_is_refused(remainder, rows, evidence, split):
-    loader = [{"x": x, "classes": list("abcde")} for x in (np.zeros(5), np.ones(rows))]
-    with pytest.raises(ValueError, match=f'"classes" had one entry a row.* {evidence}'):
+    loader = [{"x": x, "kinds": list("abcde")} for x in (np.zeros(5), np.ones(rows))]
+    with pytest.raises(ValueError, match=f'"kinds" had one entry a row.* {evidence}'):
         list(prefetch(loader, split, remainder=remainder))
     assert len(list(prefetch(loader[:1] * 2, split, remainder=remainder))) == 2
+
+
+@pytest.mark.parametrize(("remainder", "size"), [("pad", 8), ("drop", 4)])
+@pytest.mark.parametrize("name", ["classes", "labelNames", "loss_class_weights"])
+def test_a_list_that_is_named_as_a_constant_is_not_resized_on_a_guess(remainder, size, name, split):
+    def last(*rows, kind=list):
+        loader = [{"x": np.ones(n), "info": {name: kind(range(n))}} for n in rows]
+        return list(prefetch(loader, split, remainder=remainder))[-1]["info"][name]
+
+    with pytest.raises(ValueError, match=f'"info/{name}" had one entry a row.* named as a const'):
+        last(5)
+    assert len(last(8, 5)) == len(last(5, kind=np.array)) == size
 
 
 def test_each_bucket_is_padded_to_its_own_most_rows(split):

@@ -82,8 +82,8 @@ def test_a_frame_shows_which_built_in_it_calls():
     for _ in Source():
         itertools.islice(Source(), 1)
     list(Source())
-    exec("itertools.islice(source, 1)", {"itertools": itertools, "source": Source()})
-    assert seen == [False, True, False, True]
+    exec("itertools.islice(source, 1)\nfor _ in source: pass", globals(), {"source": Source()})
+    assert seen == [False, True, False, True, False]
 
 
 def test_a_deleted_array_is_not_asked_whether_it_is_ready():
