@@ -101,6 +101,7 @@ def save_weights(path: Path, classifier: Classifier, variables: Variables) -> No
     paths = ("/".join(map(str, key)) for key in flatten_dict(variables))
     means = [str(names[path]) for path in paths if path.startswith("means/")]
     counters = {name.replace("running_mean", _COUNTER): np.zeros((), np.int64) for name in means}
+    names |= {name: name for name in counters}
     record = {"format": FORMAT, "classifier": classifier.to_json()}
     metadata = {"format": "pt", "jaxops": json.dumps(record, ensure_ascii=False)}
     if classifier.model in TIMM_NAMES and classifier.large_stem:

@@ -9,6 +9,8 @@ import contextlib
 import contextvars
 import functools
 import gc
+import itertools
+import operator
 import sys
 import types
 import weakref
@@ -18,11 +20,11 @@ from typing import Any
 import jax
 
 from .._jax.compat import is_tracer
+from .._jax.nnx_updates import refilled
 from .._text.source import is_installed
-from .._tree import nnx_types
 from .closures import free_variables
 
-_MOST_ENTRIES = 10_000  # A longer container holds data, so the walk does not enter it.
+_MOST_ENTRIES = 10_000  # A longer container holds data, so the walk does not go on to its entries.
 _ENDS = types.CodeType, types.FrameType, types.TracebackType, jax.Array
 _MAY_BE_UNTRACKED = dict, contextvars.ContextVar  # By the collector, although they matter here.
 _ABSENT = object()
@@ -30,13 +32,14 @@ _ABSENT = object()
 
 @contextlib.contextmanager
 def undone(roots: Any, only_on_error: bool) -> Iterator[None]:
-    """Refill the emptied NNX objects, and take back the stored tracers, in reach of `roots`.
+    """Refill the emptied NNX objects, and take back the tracers stored in reach of `roots`.
 
     Other changes stay, since another thread may have made them.
     """
     repairs = [repair for value in _reachable(roots) for repair in _repairs(value)]
     try:
-        yield
+        with refilled():
+            yield
         if only_on_error:
             repairs.clear()
     finally:
@@ -100,17 +103,15 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _repairs(value: Any) -> Iterator[Callable[[], None]]:
     """Functions that put `value` back as it is now."""
     kind = type(value)
-    if issubclass(kind, nnx_types("Pytree")):
-        yield functools.partial(_refill, vars(value), dict(vars(value)))
     if kind is types.FunctionType:
         if _is_users(value.__globals__):
             yield functools.partial(_restore_entries, value.__globals__, dict(value.__globals__))
     elif kind is types.CellType:
         with contextlib.suppress(ValueError):  # Not assigned yet.
             yield functools.partial(_restore_attribute, value, "cell_contents", value.cell_contents)
-    elif issubclass(kind, dict) and dict.__len__(value) <= _MOST_ENTRIES:
+    elif issubclass(kind, dict):
         yield functools.partial(_restore_entries, value, dict.copy(value))
-    elif kind in (list, collections.deque) and len(value) <= _MOST_ENTRIES:
+    elif kind in (list, collections.deque):
         yield functools.partial(_restore_items, value, value.copy())
     elif not issubclass(kind, (type, *_ENDS)):
         yield functools.partial(_restore_entries, _attributes(value), dict(_attributes(value)))
@@ -118,11 +119,6 @@ def _repairs(value: Any) -> Iterator[Callable[[], None]]:
             with contextlib.suppress(AttributeError):
                 old = object.__getattribute__(value, name)
                 yield functools.partial(_restore_attribute, value, name, old)
-
-
-def _refill(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    if before.keys() - attributes.keys():
-        attributes.update(before)
 
 
 def _restore_entries(entries: dict[Any, Any], before: dict[Any, Any]) -> None:
@@ -135,8 +131,9 @@ def _restore_entries(entries: dict[Any, Any], before: dict[Any, Any]) -> None:
 
 
 def _restore_items(items: Any, before: Any) -> None:
-    olds = [*before, *[_ABSENT] * (len(items) - len(before))]
-    if any(map(_became_traced, olds, items)):
+    olds = itertools.chain(before, itertools.repeat(_ABSENT))
+    changed = list(itertools.compress(items, map(operator.is_not, items, olds)))
+    if any(_became_traced(_ABSENT, item) for item in changed):
         items.clear()
         items.extend(before)
 

@@ -22,7 +22,7 @@ from .._placement import is_concrete
 from .._report import TensorInfo, tensor_info
 from .._tree import (
     check_nesting,
-    flatten,
+    every_path,
     holds_numbers,
     is_native,
     leaf_paths,
@@ -30,6 +30,7 @@ from .._tree import (
     one_level,
     path_text,
     size_of,
+    wrapped,
 )
 from .closures import definition
 from .side_effects import undone
@@ -90,7 +91,7 @@ class StepCall:
         if self._keeps_ties or not _nnx_objects((self.args, self.kwargs))[0]:
             return set()
         named = named_arguments(self.step, self.args, self.kwargs)
-        return {path for paths in flatten(named).paths() for path in paths[1:]}
+        return {path for paths in every_path(wrapped(named)) for path in paths[1:]}
 
     def with_leaves(self, replacements: Mapping[str, Any]) -> "StepCall":
         """The same call, with other leaves at these paths."""

@@ -23,7 +23,7 @@ from .._placement import (
 from .._report import LARGE
 from .._text.warn import warn
 from .._text.wording import byte_size, some_paths
-from .._tree import Problem, PyTree, flatten, gpu_of, is_foreign, leaf_paths, opened
+from .._tree import Problem, PyTree, every_path, gpu_of, is_foreign, leaf_paths, opened
 from .routes import Planner, copy_tree
 from .transforms import Destination, resolve_destination, sharding_under
 
@@ -206,7 +206,7 @@ def _plan_like(
 
 def _by_path(tree: PyTree, like: PyTree) -> list[Any]:
     """The leaves of `like` in the order of `tree`, whose containers may be of other types."""
-    paths = flatten(tree).paths()
+    paths = every_path(tree)
     models = dict(zip(leaf_paths(like), jax.tree.leaves(like), strict=True))
     known = [path for group in paths for path in group]
     differing = [group[0] for group in paths if models.keys().isdisjoint(group)]

@@ -8,7 +8,7 @@ import numpy as np
 from .._audit import audit
 from .._jax.settings import keep_mesh
 from .._report import Report, validate
-from .._tree import PyTree, opened
+from .._tree import PyTree, opened, unwrapped
 from .options import RunOptions
 from .runner import MeshRunner, StepBatch, check_fetch
 
@@ -42,4 +42,4 @@ def zeros_if_abstract(feed: PyTree) -> PyTree:
             return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
         return leaf
 
-    return jax.tree.map(concrete, opened(feed))
+    return unwrapped(jax.tree.map(concrete, opened(feed)))

@@ -17,6 +17,7 @@ from .._placement import (
     placements_in,
     to_sharding,
 )
+from .._tree import unwrapped
 from .entries import quoted
 
 
@@ -87,7 +88,7 @@ def policy_on(mesh: Mesh, policy: Target | None) -> Target:
         return to_sharding(placement, mesh)
 
     entries, structure = flatten_placements(policy)
-    return structure.unflatten(on_mesh(placement) for _, placement in entries)
+    return unwrapped(structure.unflatten(on_mesh(placement) for _, placement in entries))
 
 
 def sharding_on(mesh: Mesh, sharding: Sharding) -> NamedSharding | None:

@@ -22,7 +22,7 @@ from .folders import open_model
 from .globs import as_globs
 from .matching import Matcher, Source, unsupported
 from .messages import raise_problems, shown
-from .names import Names, Table
+from .names import Names, NameTable
 from .notes import flatten_stored, read_notes
 from .placing import is_key_leaf, place
 from .selection import Selection, chosen_names, select
@@ -83,7 +83,7 @@ def load(
         ...     jaxops.load(folder, dtype=jnp.bfloat16)
         {'dense.w': Array([1, 1], dtype=bfloat16)}
     """
-    path, table, cast = Path(path).expanduser(), Table(names), as_cast(dtype)
+    path, table, cast = Path(path).expanduser(), NameTable(names), as_cast(dtype)
     only = None if only is None else as_globs(only, "only")
     skip = [] if skip is None else as_globs(skip, "skip")
     if names and like is None:
@@ -95,7 +95,7 @@ def load(
         if like is None:
             flat, selection = _select_by_name(matcher, only, skip)
         else:
-            flat = flatten_stored(like)
+            flat = flatten_stored(like, refuses_static=False)
             selection = select(flat, matcher, only, skip)
         return _read(flat, selection, to, f"Loading {shown(path.name)}" if progress else None)
 
@@ -117,7 +117,7 @@ def _select_by_name(
             dtype = canonical_dtype(cast_for(tensor.dtype, matcher.cast, tensor.dtype))
             like[name] = jax.ShapeDtypeStruct(tensor.shape, dtype)
             selection.sources[index] = Source.whole(tensor, dtype)
-    return flatten_stored(like), selection
+    return flatten_stored(like, refuses_static=False), selection
 
 
 def _read(like: Flat, selection: Selection, to: Target | None, label: str | None) -> PyTree:

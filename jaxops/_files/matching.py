@@ -17,7 +17,7 @@ from .globs import NameIndex, dotted
 from .layout import Box, Layout, Shape, fit
 from .leaf_view import LeafView
 from .messages import listed, shown
-from .names import Entry, Table
+from .names import Entry, NameTable
 from .notes import Number, is_number, plain, restored
 from .parts import box_of
 from .tensor import StoredTensor
@@ -67,7 +67,7 @@ class Matcher:
     path: Path
     tensors: Mapping[str, StoredTensor]  # A tied tensor is under each of its names.
     numbers: Mapping[str, Number]
-    table: Table
+    table: NameTable
     cast: np.dtype | None
 
     def __post_init__(self) -> None:

@@ -1,18 +1,22 @@
 """`Stored`, and the table of `names` that says how each leaf is stored."""
 
+import collections
 import dataclasses
+import functools
+import glob
 import itertools
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import EllipsisType
 from typing import NamedTuple
 
 from .._text.wording import printable
 from .._tree import Problem, Refusal
-from .globs import dotted
+from .globs import NameIndex, dotted
 from .layout import Layout, Misfit, Shape, fit, parse
+from .messages import Suggestions, listed
 from .parts import Part, as_part, spell_part, whole_part
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -119,13 +123,14 @@ class Entry(NamedTuple):
 class _Rule(NamedTuple):
     rank: int
     text: str
+    path: str  # Dotted.
     pattern: re.Pattern[str] | None  # `None` for a path without placeholders.
     placeholders: list[str]  # Those of the path.
     counters: tuple[str, ...]  # Those that only the name has.
     stored: Stored
 
 
-class Table:
+class NameTable:
     """The `names` of one call, checked."""
 
     def __init__(self, names: Names | None) -> None:
@@ -139,7 +144,7 @@ class Table:
             if rule.pattern:
                 self._patterns.append(rule)
             else:
-                self._plain.setdefault(dotted(path), rule)
+                self._plain.setdefault(rule.path, rule)
 
     def entry(self, path: str, shape: Shape) -> Entry:
         """How the leaf at `path` is stored. Raises `Refusal` if its rule does not suit `shape`."""
@@ -147,9 +152,9 @@ class Table:
         if rule is None:
             return Entry([path], fit(None, shape), whole_part(None, len(shape)))
         stored = rule.stored
-        listed = None if isinstance(stored.name, str) else len(stored.name)
+        count = None if isinstance(stored.name, str) else len(stored.name)
         try:
-            layout = fit(stored.layout, shape, rule.counters, listed, stored.sizes)
+            layout = fit(stored.layout, shape, rule.counters, count, stored.sizes)
             part = whole_part(stored.part, len(layout.tensor_shape))
             if math.prod(layout.counts) > _MOST_STACKED:
                 raise Misfit(f"it stacks more than {_MOST_STACKED:,} tensors")
@@ -170,6 +175,47 @@ class Table:
         if rule is None:
             return path
         return _filled(_templates(rule.stored)[0], texts | dict.fromkeys(rule.counters, "0"))
+
+    def refuse_misspelt_rules(
+        self, paths: Sequence[Sequence[str]], stored: Collection[int], is_loading: bool
+    ) -> None:
+        """Raise for a rule that matches no leaf, if it may be meant for one of those `stored`.
+
+        That is a leaf with no rule, or with a later rule that is a wider form of this one. On
+        loading, it must also take a tensor that this rule names. Any other rule may be idle, as
+        one table serves a model's parts and its variants.
+        """
+        if not (self._plain or self._patterns):
+            return
+        known = {dotted(path) for group in paths for path in group}
+        idle = [rule for path, rule in self._plain.items() if path not in known]
+        idle += [
+            x for x in self._patterns if x.pattern and not any(map(x.pattern.fullmatch, known))
+        ]
+        # By the rank of their rule, or `None` for no rule: the path of the leaf for each name.
+        takers = collections.defaultdict[int | None, dict[str, str]](dict)
+        for index in stored if idle else ():
+            ranks = {
+                rule.rank: path for path in paths[index] if (rule := self._find(dotted(path))[0])
+            }
+            rank = min(ranks, default=None)
+            path = paths[index][0] if rank is None else ranks[rank]
+            takers[rank][self.first_name(path)] = path
+        names = functools.cache(lambda rank: NameIndex(takers[rank]))
+        for rule in sorted(idle):
+            wider = [x.rank for x in self._patterns if x.pattern and x.pattern.fullmatch(rule.path)]
+            globs = [_PLACEHOLDER.sub("*", glob.escape(name)) for name in _templates(rule.stored)]
+            suspects = [
+                takers[rank][name]
+                for rank in (None, *(rank for rank in wider if rank > rule.rank))
+                for name in sorted(names(rank).matching(*globs) if is_loading else names(rank))
+            ]
+            if suspects:
+                near = Suggestions(suspects).near(rule.path) or suspects
+                raise ValueError(
+                    f"No leaf matches {rule.text}, which may be meant for {listed(near, 2)}. Mend "
+                    "its path, which must match a leaf's from the root, or remove it."
+                )
 
     def _find(self, path: str) -> tuple[_Rule | None, dict[str, str]]:
         plain = self._plain.get(path)
@@ -204,7 +250,7 @@ def _rule(rank: int, path: object, value: object) -> _Rule:
             f"{{{invented[0]}}} is in the path of {text}, so it is no axis. "
             "To stack along it, leave it out of the path."
         )
-    return _Rule(rank, text, _pattern(path), placeholders, tuple(counters), stored)
+    return _Rule(rank, text, dotted(path), _pattern(path), placeholders, tuple(counters), stored)
 
 
 def _pattern(path: str) -> re.Pattern[str] | None:

@@ -6,16 +6,30 @@ That is the Python numbers and counters of a tree, and the further names of tied
 import copy
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._tree import Flat, PyTree, flatten, has_shape, leaf_paths, opened, with_every_path
+from .._tree import (
+    Flat,
+    Problem,
+    PyTree,
+    flatten,
+    has_shape,
+    hidden_arrays,
+    hiders,
+    leaf_paths,
+    with_every_path,
+)
 from .._weight_scale import IterationCounter
 
 _NUMBERS, _TIES = "jaxops.numbers", "jaxops.ties"
+_HIDES_COUNTER = Problem(
+    "cannot be looked into, but hold an IterationCounter",
+    "Keep the counter in a dict, a dataclass or a pytree, or leave the object out of the tree.",
+)
 
 Number = int | float | complex | Fraction | Decimal | IterationCounter
 
@@ -24,9 +38,18 @@ def is_number(leaf: object) -> bool:
     return isinstance(leaf, Number) and not has_shape(leaf)  # NumPy's float64 is a float too.
 
 
-def flatten_stored(tree: PyTree) -> Flat:
+def flatten_stored(tree: PyTree, refuses_static: bool) -> Flat:
     """The leaves of `tree`, also from containers that hold only numbers."""
-    return flatten(opened(tree, lambda leaf: has_shape(leaf) or is_number(leaf)))
+    return flatten(
+        tree, wanted=lambda leaf: has_shape(leaf) or is_number(leaf), refuses_static=refuses_static
+    )
+
+
+def hidden_state(leaves: Sequence[Any]) -> dict[int, Problem]:
+    """A problem for each leaf that hides arrays or counters, which a file would lack."""
+    found = hiders(leaves, lambda part: isinstance(part, IterationCounter))
+    others = [index for index in found if not is_number(leaves[index])]
+    return dict.fromkeys(others, _HIDES_COUNTER) | hidden_arrays(leaves)
 
 
 def leaf_names(flat: Flat) -> list[list[str]]:

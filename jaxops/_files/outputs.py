@@ -10,14 +10,14 @@ import numpy as np
 
 from .._copy import read_problems
 from .._jax.compat import is_tracer
-from .._tree import Flat, Problem, Refusal, has_shape, hidden_arrays, same_arrays
+from .._tree import Flat, Problem, Refusal, has_shape, same_arrays
 from .dtypes import DTYPE_CODES, FLOAT4, cast_for
 from .headers import METADATA_KEY, MOST_AXES
 from .layout import Box, Shape
 from .matching import as_data
 from .messages import listed, raise_problems, shown
-from .names import Entry, Table
-from .notes import Notes, is_number, leaf_names
+from .names import Entry, NameTable
+from .notes import Notes, hidden_state, is_number, leaf_names
 from .parts import box_of, joined_shape, whole_part
 
 _ABSTRACT = Problem("cannot be saved without values", "Save the arrays that they stand for.")
@@ -58,10 +58,10 @@ class Output:
 
 
 def plan_outputs(
-    flat: Flat, table: Table, cast: np.dtype | None
+    flat: Flat, table: NameTable, cast: np.dtype | None
 ) -> tuple[dict[str, Output], Notes]:
     """The tensors by name, each leaf's together, and the rest of what is to be stored."""
-    paths, problems = leaf_names(flat), hidden_arrays(flat.leaves)
+    paths, problems = leaf_names(flat), hidden_state(flat.leaves)
     notes = Notes({}, {})
     claims = collections.defaultdict(list)  # By name, the leaves that are not stored as a tensor.
     # By array, the leaf at each of its paths, and how that path would store it.
@@ -97,6 +97,8 @@ def plan_outputs(
             for index in claims[name] + [piece.leaf for piece in pieces[name]]:
                 problems.setdefault(index, refusal.problem)
     raise_problems(flat, problems)
+    arrays = {piece.leaf for parts in pieces.values() for piece in parts}
+    table.refuse_misspelt_rules(paths, arrays, is_loading=False)
     return outputs, notes
 
 

@@ -16,7 +16,7 @@ from .._tree import Flat, PyTree
 from .dtypes import as_cast, bits_of
 from .headers import byte_count, format_header
 from .messages import raise_problems, shown
-from .names import Names, Table
+from .names import Names, NameTable
 from .notes import flatten_stored, without_notes
 from .outputs import Output, plan_outputs
 from .replacing import MODEL, one_at_a_time, replace_file, replace_model, staging_folder
@@ -63,8 +63,9 @@ def save(
 
     Raises:
         ValueError: Lists every leaf that cannot be saved, such as one that does not suit its rule,
-            is deleted or partly on another host, or is a closure that hides arrays. Nothing has
-            been written. Or if `dtype` would make a finite number infinite or NaN.
+            is deleted or partly on another host, or is a closure that hides arrays or a counter.
+            Or if a rule matches no leaf while an array has no rule, or only a wider and later one.
+            Nothing has then been written. Or if `dtype` would make a finite number infinite or NaN.
         OSError: If a file cannot be written, such as on a full disk.
 
     Examples:
@@ -76,8 +77,8 @@ def save(
     """
     path, is_folder = _destination(os.fspath(path), is_sharded=max_shard_size is not None)
     shard_bytes, metadata = _shard_bytes(max_shard_size), _checked_metadata(metadata)
-    flat = flatten_stored(tree)
-    outputs, notes = plan_outputs(flat, Table(names), as_cast(dtype))
+    flat = flatten_stored(tree, refuses_static=True)
+    outputs, notes = plan_outputs(flat, NameTable(names), as_cast(dtype))
     if not (outputs or notes.numbers) and (flat.leaves or metadata or is_folder):
         raise TypeError(
             f"The tree holds no arrays, so {path} would be empty. Give a pytree of them."

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 
-from .._tree import Flat, Problem, Refusal, has_shape, hidden_arrays, same_arrays
+from .._tree import Flat, Problem, Refusal, has_shape, same_arrays
 from .globs import NameIndex, dotted
 from .layout import Box
 from .matching import Matcher, Missing, Source, unscaled
 from .messages import MOST_ROWS, Suggestions, listed, shown, summarized
-from .notes import is_number, leaf_names
+from .notes import hidden_state, is_number, leaf_names
 from .parts import covers
 
 
@@ -49,7 +49,7 @@ def select(
 ) -> Selection:
     """What to read for each leaf of `like`."""
     paths = leaf_names(like)
-    hidden = hidden_arrays(like.leaves)
+    hidden = hidden_state(like.leaves)
     stored = [i for i, leaf in enumerate(like.leaves) if has_shape(leaf) or is_number(leaf)]
     if matcher.tensors and not (hidden or stored):
         raise TypeError(
@@ -86,6 +86,8 @@ def select(
         if index not in selection.sources or not skipped.isdisjoint(paths[index]):
             excused.update(names_of(index))
     _account_for_the_file(selection, matcher, excused, missing, like)
+    if not (selection.problems or selection.unused):
+        matcher.table.refuse_misspelt_rules(paths, selection.sources, is_loading=True)
     return selection
 
 

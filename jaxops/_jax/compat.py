@@ -6,7 +6,7 @@ and the feature that needs it says what is missing.
 
 import functools
 import pkgutil
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
@@ -44,11 +44,9 @@ def open_jaxpr(closed: Any) -> Any:
     return getattr(closed, "jaxpr", closed)
 
 
-def children_of(node: object) -> tuple[Any, ...] | None:
-    """The children of a pytree node, or `None` for a leaf. Unlike `jax.tree`, it never recurses."""
-    flatten = _lookup("jax.tree_util.default_registry.flatten_one_level", "walk a tree")
-    parts = flatten(node)
-    return None if parts is None else tuple(parts[0])
+def node_parts(node: object) -> tuple[Iterable[Any], Any] | None:
+    """The children and the static data of a node, or `None` for a leaf, with no recursion."""
+    return _lookup("jax.tree_util.default_registry.flatten_one_level", "walk a tree")(node)
 
 
 def producer(value: object) -> Any:

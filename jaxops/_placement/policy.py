@@ -21,6 +21,7 @@ from .._tree import (
     opened,
     placeable,
     raise_leaf_errors,
+    unwrapped,
 )
 from .placement_tree import flatten_placements, shardings_from_tree
 from .shardings import (
@@ -86,7 +87,7 @@ class Policy:
         Raises:
             ValueError: Lists every leaf whose device is absent or whose shape does not divide.
         """
-        flat = flatten(tree)
+        flat = flatten(tree, refuses_static=False)
         shardings, problems = resolve(self, flat.tree, list(map(placeable, flat.leaves)))
         raise_leaf_errors(flat.tree, problems)
         return flat.rebuild(shardings)
@@ -185,7 +186,7 @@ def with_context(to: Target | None) -> Target:
         default = to_sharding(None, mesh) if to.default is None else to.default
         return dataclasses.replace(to, mesh=mesh, default=default)
     entries, structure = flatten_placements(to)
-    return structure.unflatten(to_sharding(placement) for _, placement in entries)
+    return unwrapped(structure.unflatten(to_sharding(placement) for _, placement in entries))
 
 
 def _may_fail(choice: Sharding | Problem | None) -> bool:

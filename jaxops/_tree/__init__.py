@@ -24,12 +24,13 @@ gives each path memory of its own. `same_arrays(leaves)` finds such arrays, for 
 
 Any other object is a leaf. `hidden_arrays(leaves)` gives a `Problem` for each that holds arrays
 nonetheless, such as a closure, a partial, a torch module or a `jax.Ref`. Whatever copies or stores
-a tree refuses those. `hides_arrays(leaf)` is the test for one leaf.
+a tree refuses those. `hides_arrays(leaf)` is the test for one leaf. `flatten` itself refuses arrays
+in the static fields of a pytree.
 """
 
 from .flat import Flat, every_path, flatten, same_arrays, with_every_path
 from .foreign import dtype_of, gpu_of, is_foreign, library_of, read_on_host, view_on_gpu
-from .hidden import HIDES_ARRAYS, hidden_arrays, hides_arrays
+from .hidden import HIDES_ARRAYS, hidden_arrays, hiders, hides_arrays
 from .leaves import (
     PyTree,
     as_native,
@@ -68,6 +69,7 @@ __all__ = [
     "grouped",
     "has_shape",
     "hidden_arrays",
+    "hiders",
     "hides_arrays",
     "holds_numbers",
     "is_array",

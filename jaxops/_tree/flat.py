@@ -9,7 +9,7 @@ import numpy as np
 from . import foreign
 from .leaves import PyTree, grouped, has_shape, leaf_paths, native_leaves
 from .nodes import Container
-from .wrapping import unwrapped, wrap
+from .wrapping import Predicate, unwrapped, wrap
 
 
 class Flat(NamedTuple):
@@ -30,13 +30,22 @@ class Flat(NamedTuple):
         return every_path(self.tree)
 
 
-def flatten(tree: PyTree, convert: Callable[[Any], Any] | None = None) -> Flat:
-    """The leaves of any tree. `convert` is applied to each foreign array, as in `native_leaves`.
+def flatten(
+    tree: PyTree,
+    convert: Callable[[Any], Any] | None = None,
+    *,
+    wanted: Predicate = has_shape,
+    refuses_static: bool = True,
+) -> Flat:
+    """The leaves of any tree, also from each container that holds a `wanted` one.
+
+    `convert` is applied to each foreign array, as in `native_leaves`.
 
     Raises:
-        ValueError: If the tree contains itself or is nested too deeply.
+        ValueError: If the tree contains itself or is nested too deeply or, with `refuses_static`,
+            has an array in a static field.
     """
-    plain, found = wrap(tree)
+    plain, found = wrap(tree, wanted, refuses_static)
     leaves, structure = jax.tree_util.tree_flatten(plain)
     if convert and any(map(foreign.may_be_foreign, found.leaf_kinds)):
         leaves = native_leaves(plain, convert)

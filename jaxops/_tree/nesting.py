@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._jax.compat import children_of
+from .._jax.compat import node_parts
 from .._text.wording import printable
 from .containers import is_container, take_apart
 from .hidden import hides_arrays
 from .leaves import path_text
+from .nodes import Container
 
 MAX_DEPTH = 100
 _ARRAYS = np.ndarray, jax.Array
@@ -24,6 +25,7 @@ class Survey(NamedTuple):
     kinds: set[type]  # Of all nodes and leaves.
     leaf_kinds: set[type]
     has_repeats: bool  # Whether some node may be at two paths.
+    statics: list[tuple[Any, Any]]  # Each node that has static data, with that data.
 
 
 def check_nesting(tree: Any, ends: Any = ()) -> None:
@@ -43,6 +45,7 @@ def survey(tree: Any, ends: Any = ()) -> Survey:
     kinds: set[type] = set()
     leaf_kinds: set[type] = set()
     seen: dict[int, Any] = {}  # It holds the nodes, so that their ids stay their own.
+    statics = []
     level, has_repeats = [tree], False
     for _ in range(MAX_DEPTH + 1):
         here = set(map(type, level))
@@ -59,14 +62,18 @@ def survey(tree: Any, ends: Any = ()) -> Survey:
         for node in nodes:
             if id(node) in parents:
                 has_repeats = True
-            elif (children := children_of(node)) is None:
+            elif (parts := node_parts(node)) is None:
                 leaf_kinds.add(type(node))
-            elif children:
-                parents[id(node)] = node
-                level += children
+            else:
+                count = len(level)
+                level += parts[0]
+                if len(level) > count:
+                    parents[id(node)] = node
+                if parts[1] is not None and type(node) is not Container:
+                    statics.append((node, parts[1]))
         has_repeats = has_repeats or not seen.keys().isdisjoint(parents)
         if not level:
-            return Survey(kinds, leaf_kinds, has_repeats)
+            return Survey(kinds, leaf_kinds, has_repeats, statics)
         seen |= parents
     raise TooDeep
 

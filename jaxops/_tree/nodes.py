@@ -27,14 +27,3 @@ class Container:
     @classmethod
     def tree_unflatten(cls, layout: Any, children: Iterable[Any]) -> Any:
         return cls(layout, children)
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class SelfClosing(Container):
-    """A `Container` that unflattens to the user's own type."""
-
-    __slots__ = ()
-
-    @classmethod
-    def tree_unflatten(cls, layout: Any, children: Iterable[Any]) -> Any:
-        return layout.build(children)

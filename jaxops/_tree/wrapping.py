@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from .containers import is_container, take_apart
-from .hidden import hides_arrays
+from .hidden import hides_arrays, refuse_static_arrays
 from .leaves import PyTree, has_shape
 from .nesting import MAX_DEPTH, Survey, TooDeep, is_node, nesting_error, one_level, survey
-from .nodes import Container, SelfClosing
+from .nodes import Container
 from .ties import FirstPath, LaterPath, has_identity, mark_ties
 
 Predicate = Callable[[Any], bool]
@@ -30,13 +30,9 @@ class _StaticLeaf:
 def opened(tree: PyTree, wanted: Predicate = has_shape) -> PyTree:
     """`tree`, such that JAX looks inside each container that holds a `wanted` leaf.
 
-    The result is for reading, and has a tied leaf at each of its paths. Unflattening it gives the
-    user's own types again, but without ties: `flatten` keeps those.
+    It has a tied leaf at each of its paths. `unwrapped` gives the user's own types again.
     """
-    try:
-        return _open(tree, survey(tree), wanted, SelfClosing)[0]
-    except TooDeep:
-        raise nesting_error(tree) from None
+    return _open(tree, wanted)[0]
 
 
 def wrapped(tree: PyTree, static: Predicate | None = None) -> PyTree:
@@ -52,12 +48,13 @@ def wrapped(tree: PyTree, static: Predicate | None = None) -> PyTree:
     return jax.tree.map(lambda leaf: Container(_StaticLeaf(leaf)) if static(leaf) else leaf, plain)
 
 
-def wrap(tree: PyTree) -> tuple[PyTree, Survey]:
+def wrap(
+    tree: PyTree, wanted: Predicate = has_shape, refuses_static: bool = False
+) -> tuple[PyTree, Survey]:
     """`wrapped(tree)`, and what it is made of apart from the marks of its ties."""
-    try:
-        plain, found = _open(tree, survey(tree), has_shape, Container)
-    except TooDeep:
-        raise nesting_error(tree) from None
+    plain, found = _open(tree, wanted)
+    if refuses_static and found.statics:
+        refuse_static_arrays(plain, found.statics)
     if found.has_repeats and any(map(has_identity, found.kinds)):
         plain = mark_ties(plain)
     return plain, found
@@ -89,18 +86,23 @@ def _is_wrapper(node: object) -> bool:
     return isinstance(node, Container)
 
 
-def _open(
-    tree: PyTree, found: Survey, wanted: Predicate, wrapper: type[Container]
-) -> tuple[PyTree, Survey]:
-    """`tree` with a `wrapper` for each container that holds a `wanted` leaf, and its survey."""
-    rewraps = wrapper is Container and SelfClosing in found.kinds
-    if not (rewraps or any(map(is_container, found.leaf_kinds))):
-        return tree, found
+def _open(tree: PyTree, wanted: Predicate) -> tuple[PyTree, Survey]:
+    """`opened(tree, wanted)`, and its survey."""
+    try:
+        found = survey(tree)
+        has_containers = any(map(is_container, found.leaf_kinds))
+        plain = _with_containers(tree, wanted) if has_containers else tree
+        return plain, found if plain is tree else survey(plain)
+    except TooDeep:
+        raise nesting_error(tree) from None
+
+
+def _with_containers(tree: PyTree, wanted: Predicate) -> PyTree:
     done: dict[int, tuple[Any, Any]] = {}  # It keeps shared objects shared, and their ids taken.
     parents: set[int] = set()
 
     def is_end(node: Any) -> bool:
-        return isinstance(node, SelfClosing) or has_identity(node.__class__)
+        return has_identity(node.__class__)
 
     def visit_all(values: list[Any]) -> list[Any]:
         old, structure = jax.tree_util.tree_flatten(values, is_end)
@@ -122,8 +124,6 @@ def _open(
         return done[id(node)][1]
 
     def convert(node: Any) -> Any:
-        if isinstance(node, SelfClosing):
-            return wrapper(node.layout, visit_all(node.children)) if rewraps else node
         if is_node(node):
             _, children, structure = one_level(node)
             visited = visit_all(children)
@@ -134,7 +134,6 @@ def _open(
         survey(values)  # Before each walk of JAX's: opening them makes them deeper.
         values = visit_all(values)
         survey(values)
-        return wrapper(layout, values) if any(map(wanted, jax.tree.leaves(values))) else node
+        return Container(layout, values) if any(map(wanted, jax.tree.leaves(values))) else node
 
-    [result] = visit_all([tree])
-    return result, found if result is tree else survey(result)
+    return visit_all([tree])[0]

@@ -8,12 +8,12 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from .._jax.compat import children_of, is_tracer
+from .._jax.compat import is_tracer, node_parts
 from .._jax.frames import any_pending, frame_of
 from .._report import this_thread
 from .._text.source import stack
@@ -177,9 +177,10 @@ def _arrays(tree: Any, depth: int = 12) -> Iterator[jax.Array]:
         if not (is_tracer(tree) or is_key(tree)):
             yield tree
     elif depth:
+        children: Iterable[Any]
         if isinstance(tree, (dict, list, tuple)):
             children = tree.values() if isinstance(tree, dict) else tree
         else:
-            children = children_of(tree) or ()
+            children, _ = node_parts(tree) or ((), None)
         for child in children:
             yield from _arrays(child, depth - 1)

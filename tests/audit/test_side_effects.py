@@ -60,6 +60,16 @@ def through_the_name_of_a_global(model):
     return lambda x: predict(globals()["MODELS"]["named"], x)
 
 
+def through_an_installed_package(model):
+    gc.a_model = model
+    return lambda x: predict(gc.a_model, x)
+
+
+def through_a_long_list(model):
+    entries = [*range(20_000), model]
+    return lambda x: predict(entries[-1], x)
+
+
 @pytest.mark.parametrize(
     "reach",
     [
@@ -71,9 +81,12 @@ def through_the_name_of_a_global(model):
         through_a_proxy,
         through_a_context_variable,
         through_the_name_of_a_global,
+        through_an_installed_package,
+        through_a_long_list,
     ],
 )
-def test_a_model_stays_whole_also_if_the_collector_is_frozen(reach):
+def test_a_model_stays_whole_also_if_the_collector_is_frozen(reach, monkeypatch):
+    monkeypatch.setattr(gc, "a_model", None, raising=False)
     model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     step, x = reach(model), jnp.ones(2)
     before = step(x)
@@ -91,7 +104,7 @@ def test_a_model_stays_whole_also_if_the_collector_is_frozen(reach):
 def test_tracers_that_a_plain_function_stores_are_taken_back():
     zero = total = jnp.zeros(2)
     owner, slotted = types.SimpleNamespace(w=zero, calls=0), Slotted()
-    slotted.value, losses, recent, metrics = zero, [zero], collections.deque(), {}
+    slotted.value, losses, recent, metrics = zero, [zero] * 20_000, collections.deque(), {}
 
     def step(x):
         global latest
@@ -104,7 +117,7 @@ def test_tracers_that_a_plain_function_stores_are_taken_back():
 
     jaxops.audit(step, jnp.ones(2)).raise_if_any()
     assert owner.w is total is slotted.value is losses[0] is zero
-    assert (latest, metrics, len(losses), len(recent)) == (None, {}, 1, 0)
+    assert (latest, metrics, len(losses), len(recent)) == (None, {}, 20_000, 0)
     assert (hasattr(owner, "new"), owner.calls) == (False, 1)
 
 

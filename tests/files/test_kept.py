@@ -63,6 +63,21 @@ def test_python_numbers_come_back_and_are_no_tensors(path, cpus):
     )
 
 
+class Loop:
+    def __init__(self, counter):
+        self.counters = [counter]
+
+
+@pytest.mark.parametrize("hide", [Loop, lambda x: lambda: next(x), lambda x: x.__next__])
+def test_a_counter_that_an_object_hides_is_refused(path, hide):
+    state = {"w": ONES, "loop": hide(IterationCounter(5))}
+    with pytest.raises(ValueError, match=r"hold an IterationCounter:\n  loop "):
+        save(path, state)
+    with pytest.raises(ValueError, match=r"hold an IterationCounter:\n  loop "):
+        load(write(path, {"w": ONES}), like=state)
+    assert load(path, like=state, skip="loop")["loop"] is state["loop"]
+
+
 def test_a_step_may_be_a_number_on_one_side_and_an_array_on_the_other(path):
     save(path, {"step": jnp.int32(7)})
     assert load(path, like={"step": 0})["step"] == 7

@@ -42,7 +42,6 @@ def test_the_first_rule_that_matches_gives_the_name(path):
         "blocks/{n}/{rest}/kernel": Stored("{rest}.of.{n}", "o i -> i o"),
         "blocks/0/attn/q/kernel": "too late",
         "{same}/{same}": "twice.{same}",
-        "absent": "unneeded",
     }
     tensors = {"key": b, "attn.q.of.0": a, "own": c, "twice.x": d, "x.y": e}
     assert_both_ways(path, tensors, tree, names)
@@ -279,3 +278,25 @@ def test_a_table_that_is_wrong_for_a_thousand_leaves_gives_a_short_error(path):
     with pytest.raises(ValueError, match="for 1,000 leaves in all") as error:
         load(path, like=like, names={str(n): f"t{n}" for n in range(1000)})
     assert len(str(error.value).splitlines()) < 250
+
+
+@pytest.mark.parametrize("rest", [{}, {"{x}": "{x}"}])
+@pytest.mark.parametrize("typo", ["dense/kernal", "params/{x}/kernel"])
+def test_a_misspelt_rule_is_refused(path, typo, rest):
+    tree = {"dense": {"kernel": np.arange(4.0).reshape(2, 2), "bias": np.ones(2)}}
+    names = {typo: Stored("dense.kernel", "o i -> i o"), **rest}
+    message = r"No leaf matches the rule .* meant for dense\.kernel"
+    with pytest.raises(ValueError, match=message):
+        save(path, tree, names=names)
+    assert not path.exists()
+    save(path, tree)
+    with pytest.raises(ValueError, match=message):
+        load(path, like=tree, names=names)
+
+
+def test_a_rule_for_a_part_that_the_model_lacks_may_be_idle(path):
+    names = {"head": "lm_head", "layers/{x}/scale": "h.{x}.w", "layers/{x}/kernel": "h.{x}.w"}
+    tree = {"layers": [{"kernel": np.ones(2, np.float32)}], "step": 3}
+    save(path, tree, names=names)
+    assert list(load(path)) == ["h.0.w", "step"]
+    assert load(path, like=tree, names=names)["layers"][0]["kernel"].tolist() == [1, 1]

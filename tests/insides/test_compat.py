@@ -46,8 +46,9 @@ def test_a_jaxpr_is_opened_once():
 
 
 def test_a_node_gives_its_children_and_a_leaf_none():
-    nodes = {"b": [1], "a": 2}, jax.tree_util.Partial(abs, 3), None, "leaf"
-    assert list(map(compat.children_of, nodes)) == [(2, [1]), ((3,), {}), (), None]
+    children, static = compat.node_parts({"b": [1], "a": 2})
+    assert (list(children), list(static)) == ([2, [1]], ["a", "b"])
+    assert (list(compat.node_parts(None)[0]), compat.node_parts("leaf")) == ([], None)
 
 
 def test_a_traced_value_knows_the_equation_that_made_it():

@@ -99,6 +99,29 @@ def test_objects_without_arrays_pass_through():
     assert all(x is y for x, y in zip(jaxops.copy(objects), objects, strict=True))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Graph:
+    nodes: object
+    edges: object = dataclasses.field(metadata={"static": True})
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, jnp.asarray, lambda x: ("a", Link({"x": x}))])
+def test_an_array_in_a_static_field_is_refused_by_name(hold, tmp_path):
+    tree = {"in": Link([Graph(np.ones(4), hold(np.ones(2)))])}
+    executor = jaxops.ParallelExecutor(lambda state, batch: (state, {}))
+    uses = [lambda x: next(jaxops.prefetch([x])), lambda x: jaxops.save(tmp_path, x)]
+    for call in *CALLS, *uses, executor.place, lambda x: executor.run((), x):
+        with pytest.raises(ValueError, match="Graph at in/value/0 has an array in a static field"):
+            call(tree)
+
+
+def test_static_functions_meshes_and_settings_pass_through():
+    table = np.ones(2)
+    static = lambda: table, optax.adam(lambda _: table), jax.make_mesh((1,), ("x",)), Link("a")
+    assert jaxops.copy(Graph(table, static)).edges is static
+
+
 def test_namespaces_and_deques_are_copied():
     source = np.zeros(2, np.float32)
     result = jaxops.copy(types.SimpleNamespace(name="a", last=collections.deque([source], 3)))
