@@ -35,7 +35,7 @@ class Trial(NamedTuple):
     cold: bool = False
 
 
-# Ours takes a fraction of a second, which varies most, so it is the median of several processes.
+# Short times and the disk's vary most, so those are the median of several processes.
 CASES = {
     "cached": {
         "jaxops": Trial("jaxops_load", "model", processes=3),
@@ -55,8 +55,8 @@ CASES = {
         "safetensors.flax": Trial("safetensors_flax", "model"),
     },
     "cold": {
-        "cold jaxops": Trial("jaxops_load", "model", cold=True),
-        "cold Run:ai": Trial("runai_streamer", "model", cold=True),
+        "cold jaxops": Trial("jaxops_load", "model", processes=3, cold=True),
+        "cold Run:ai": Trial("runai_streamer", "model", processes=3, cold=True),
     },
     "cold-peers": {
         "cold 16 readers": Trial("sixteen_readers", "model", cold=True),
@@ -162,8 +162,9 @@ def run(trials: Mapping[str, Trial], folder: Path) -> Results:
     with contextlib.ExitStack() as stack:
         processes = [
             (name, stack.enter_context(started(trial, folder)))
+            for turn in range(max(trial.processes for trial in trials.values()))
             for name, trial in trials.items()
-            for _ in range(trial.processes)
+            if turn < trial.processes
         ]
         ready = ["ready\n" in (process.stdout or ()) for _, process in processes]
         for (name, process), is_ready in zip(processes, ready, strict=True):

@@ -65,7 +65,8 @@ def set_up(work: Work, make: Callable[..., Any]) -> tuple[Callable[..., Any], li
 
 
 def in_pinned_memory(init: Callable[..., Any], *args: Any) -> Any:
-    return jaxops.stream(init, to=jaxops.pinned())(*args)
+    """In less memory than any step gets, so that the allocator's peak is the step's."""
+    return jaxops.stream(init, to=jaxops.pinned(), device_memory=8 * GIB)(*args)
 
 
 def on_the_device(init: Callable[..., Any], *args: Any) -> Any:

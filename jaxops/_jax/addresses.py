@@ -32,6 +32,8 @@ def one_device_addresses(arrays: Sequence[jax.Array]) -> list[int]:
 
 def shard_addresses(array: jax.Array) -> list[int]:
     """The address of each of `array.addressable_shards`."""
+    if array.sharding.num_devices == 1:  # Making the list of shards takes several times as long.
+        return one_device_addresses([array])
     return one_device_addresses([shard.data for shard in array.addressable_shards])
 
 

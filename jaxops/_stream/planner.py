@@ -21,6 +21,8 @@ from .timing import LINK_RATE, estimate_seconds
 _SHARES_FOR_COPIES = 0.0, 0.125, 0.25, 0.375, 0.5
 _SPILL_COST = 4  # Against one more upload of a weight. A spill also takes host memory.
 _SLOW_RATE = LINK_RATE / 2  # Copies get this much time, since the model of time is rough.
+_FAST_RATE = LINK_RATE * 1.3  # With no downloads beside it.
+_QUEUED_SECONDS = 0.03  # Of uploads, beyond the end of the program that they run beside.
 _NOTICEABLE = 1.01
 
 
@@ -51,8 +53,8 @@ def plan_for_pool(job: Job, budget: int, pool: int) -> Schedule:
         excess = max(max(loads) - budget, extent - pool)
         if excess <= 0 or aim == least:
             return dataclasses.replace(schedule, loads=tuple(min(n, budget) for n in loads))
-        aim = max(min(aim, schedule.peak) - max(excess // 2, least_cut), least)
-        least_cut += least_cut // 2
+        aim = max(min(aim, schedule.peak) - max(excess // 4, least_cut), least)
+        least_cut += least_cut // 8
 
 
 def plan(job: Job, budget: int) -> Schedule:
@@ -74,7 +76,7 @@ def _plan(timeline: Timeline, budget: int, for_copies: float) -> Schedule:
         backlog[step + 1] += timeline.job.sizes[value]
         backlog[end] -= timeline.job.sizes[value]
     load += np.minimum(backlog.cumsum()[:-1], (budget - load) // 2).astype(load.dtype)
-    uploads = _start_uploads(timeline, gaps, load, budget)
+    uploads = _paced(timeline, _start_uploads(timeline, gaps, load, budget))
     absences = [gap for gap in gaps if gap in uploads]
     starts = collections.defaultdict(list)
     for gap in absences:
@@ -152,3 +154,23 @@ def _start_uploads(
         if start > gap.start or not gap.start:
             starts[gap] = previous = start
     return starts
+
+
+def _paced(timeline: Timeline, starts: dict[_Gap, int]) -> dict[_Gap, int]:
+    """Put off the uploads that would only wait for the link.
+
+    Once a hundred or so are waiting, XLA launches no program until they have all arrived.
+    """
+    waiting, paced = collections.deque(starts), {}
+    arrivals: dict[int, float] = {}  # Of the last upload that each step needs.
+    now = link = 0.0
+    for step, (task, _) in enumerate(timeline.steps):
+        link = max(link, now)
+        while waiting and starts[gap := waiting[0]] <= step:
+            end = max(now, arrivals.get(step, 0)) + task.seconds
+            if gap.stop > step and link > end + _QUEUED_SECONDS:
+                break
+            link += timeline.job.sizes[gap.value] / _FAST_RATE
+            paced[waiting.popleft()], arrivals[gap.stop] = step, link
+        now = max(now, arrivals.get(step, 0)) + task.seconds
+    return paced

@@ -145,3 +145,13 @@ def test_a_hole_is_taken_whole_unless_it_is_twice_the_size_and_too_small_a_one_i
     assert after_a_hole_of_ten(5) == (6, 11)
     assert after_a_hole_of_ten(6) == (11, 11)
     assert after_a_hole_of_ten(12) == (13, 23)
+
+
+def test_few_uploads_are_queued_before_the_first_program_and_none_is_late():
+    """With room for all of 300 weights, each of which goes up in two thirds of a layer's time."""
+    count, size, seconds = 300, 10**8, 1.5e8 / LINK_RATE
+    tasks = [Task((n,), seconds=seconds) for n in range(count)]
+    job = Job([size] * count, tasks, frozenset(range(count)))
+    schedule = plan(job, count * size)
+    assert schedule.actions.index(Action(Verb.RUN, 0)) < 30
+    assert estimate_seconds(job, schedule) < 1.01 * count * seconds
