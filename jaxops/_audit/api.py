@@ -77,9 +77,7 @@ def audit(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     sharding. So is any all-reduce, and a shuffle of an argument's rows.
 
     A step cannot be examined if it needs concrete values, has arrays in a static argument, or
-    updates NNX state that it closes over. `raise_if_any` then raises. flax empties such state as it
-    fails, and `audit` refills it, unless the step reaches it only through an installed package's
-    globals or a container of over 10,000 entries.
+    updates NNX state that it closes over. `raise_if_any` then raises. That state stays whole.
 
     Args:
         step: A function under `jax.jit`, `nnx.jit`, `eqx.filter_jit` or `stream`, or an executor's

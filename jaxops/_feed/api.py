@@ -46,7 +46,8 @@ def prefetch(
             those rows, or `"pad"` with zeros, to the most rows seen among batches of the same
             trailing shapes. To drop or pad, all arrays need the same number of rows. A column of
             text or ids is cut with them, or padded with `""`, 0 or `None`. Any list with one entry
-            a row counts as a column, and the feed raises if a later batch shows it to be constant.
+            a row counts as a column, but the feed raises if a later batch shows it to be constant,
+            or if it is named as constants are, such as `classes` or `label_names`.
             Between processes, the three choices raise, cut to the fewest rows, or pad to the most.
             When one runs out of batches, all raise, all stop, or it goes on with only padding.
         mask: The name of the boolean entry, true for real rows, that `"pad"` adds to every batch,

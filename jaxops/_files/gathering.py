@@ -21,6 +21,8 @@ from .layout import Axes, Box, Layout, by_factor
 from .outputs import Output, Piece
 from .placing import is_key_leaf
 
+_SMALL_BYTES = 2**18
+
 
 class _Shard(NamedTuple):
     """A cell of a leaf, which is `data[slices]`."""
@@ -62,7 +64,10 @@ class Gatherer:
     def pairs(
         self, output: Output, block: Box, target: np.ndarray
     ) -> Iterator[tuple[Any, LazySink]]:
-        """The pairs that fill `target`, which is that `block` of the tensor."""
+        """The pairs that fill `target`, which is that `block` of the tensor, unless this does."""
+        if (values := self._if_at_hand(output, target)) is not None:
+            target[...] = values  # Finding its cells would cost more than the copy.
+            return
         # Only the present leaves are kept, as a view of another library's array may be a copy.
         keys = [(piece.leaf, piece.entry.layout) for piece, _ in output.pieces]
         self._shards = {key: self._shards.get(key) or self._find_shards(*key) for key in keys}
@@ -71,6 +76,22 @@ class Gatherer:
             taken = [span[at.start : at.stop] for span, at in zip(box, inside, strict=True)]
             part = view(target, map(_relative, taken, block))
             yield from self._piece_pairs(piece, inside, part, self._shards[key])
+
+    def _if_at_hand(self, output: Output, target: np.ndarray) -> np.ndarray | None:
+        """A small tensor's values, if they are one leaf in host memory, just like `target`."""
+        (piece, _), *others = output.pieces
+        leaf = self._flat.leaves[piece.leaf]
+        if others or target.nbytes > _SMALL_BYTES or not piece.entry.layout.is_plain:
+            return None
+        # Reading a dtype that is not NumPy's own would keep a JAX array from being donated.
+        if not isinstance(leaf, np.ndarray) and not (
+            isinstance(leaf, jax.Array)
+            and target.dtype.isbuiltin == 1
+            and _is_one_cpu(leaf.sharding)
+        ):
+            return None
+        is_alike = leaf.dtype == target.dtype and leaf.shape == target.shape
+        return np.asarray(leaf) if is_alike else None
 
     def _piece_pairs(
         self, piece: Piece, box: Sequence[range], target: np.ndarray, shards: Sequence[_Shard]
@@ -103,6 +124,11 @@ class Gatherer:
             for box, data in shards
             for cell, slices in layout.cells(layout.leaf, box)
         ]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_one_cpu(sharding: Any) -> bool:
+    return sharding.num_devices == 1 and all(map(is_cpu, sharding.device_set))
 
 
 def _distinct_shards(leaf: Any) -> list[tuple[Box, Any]]:

@@ -40,6 +40,11 @@ class Layout:
         return tuple(math.prod(self.sizes[factor] for factor in axis) for axis in self.stored[1:])
 
     @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether the leaf is one tensor, as it is stored."""
+        return not self.stored[0] and self.leaf == self.stored[1:]
+
+    @functools.cached_property
     def leaf_order(self) -> tuple[int, ...]:
         """The axes of the leaf, from the one that changes slowest in the file."""
         firsts = [min((f for f in axis if self.sizes[f] > 1), default=-1) for axis in self.leaf]

@@ -39,10 +39,13 @@ class LeafView(LazyArray):
 
     def read_into(self, target: np.ndarray) -> None:
         layout = self.layout
-        for cell, index in layout.cells(layout.leaf, self.box):
-            values = by_factor(view(target, index), layout.leaf, cell)
-            for position, window in self._windows(cell):
-                window.read_into(view(values, position))
+        if layout.is_plain and self.shape == layout.tensor_shape and target.size:
+            self.windows[0].read_into(target)  # Finding cells would cost more than a small read.
+        else:
+            for cell, index in layout.cells(layout.leaf, self.box):
+                values = by_factor(view(target, index), layout.leaf, cell)
+                for position, window in self._windows(cell):
+                    window.read_into(view(values, position))
         self.note_read()
 
     def extents(self) -> list[Extent] | None:

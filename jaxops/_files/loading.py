@@ -107,7 +107,7 @@ def _select_by_name(
     chosen = set(matcher.names) if only is None else chosen_names(matcher.names, only, matcher.path)
     names = sorted(chosen - matcher.names.matching(*skip))
     like: dict[str, Any] = {}
-    selection = Selection()
+    selection, abstract = Selection(), functools.cache(jax.ShapeDtypeStruct)
     for index, name in enumerate(names):
         if (tensor := matcher.tensors.get(name)) is None:
             like[name] = matcher.numbers[name]
@@ -115,7 +115,7 @@ def _select_by_name(
             like[name], selection.problems[index] = object(), unsupported(tensor)
         else:
             dtype = canonical_dtype(cast_for(tensor.dtype, matcher.cast, tensor.dtype))
-            like[name] = jax.ShapeDtypeStruct(tensor.shape, dtype)
+            like[name] = abstract(tensor.shape, dtype)
             selection.sources[index] = Source.whole(tensor, dtype)
     return flatten_stored(like, refuses_static=False), selection
 

@@ -54,7 +54,7 @@ class Missing(Exception):
 
 def as_data(leaf: Any) -> Any:
     """The shape and dtype in which an array is stored. A typed PRNG key is stored as its data."""
-    leaf = placeable(leaf)
+    leaf = leaf if isinstance(leaf, (np.ndarray, jax.ShapeDtypeStruct)) else placeable(leaf)
     if is_key(leaf):
         return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     return leaf
@@ -115,12 +115,13 @@ class Matcher:
             raise Missing(numbers, entry.rule)
         tensors = tuple(self.tensors[name] for (name,) in found)
         boxes = tuple(self._box(tensor, entry) for tensor in tensors)
-        dtypes = {self._dtype(leaf, tensor) for tensor in tensors} or {as_data(leaf).dtype}
+        data = None if is_number(leaf) else as_data(leaf)
+        dtypes = {self._dtype(data, tensor) for tensor in tensors} or {as_data(leaf).dtype}
         if len(dtypes) > 1:
             raise self._other_dtype(tensors[0])
-        shape = tuple(as_data(leaf).shape) if has_shape(leaf) else ()
+        shape = () if data is None else tuple(data.shape)
         source = Source(tensors, boxes, entry.layout, shape, dtypes.pop())
-        if is_number(leaf):
+        if data is None:
             return self._from_number(leaf, source.view().read().item())
         return source
 
@@ -146,13 +147,14 @@ class Matcher:
         remedy = "Build the model with the file's sizes, or give a jaxops.Stored the layout."
         raise Refusal(Problem(cause, remedy, detail))
 
-    def _dtype(self, leaf: Any, tensor: StoredTensor) -> np.dtype:
+    def _dtype(self, data: Any, tensor: StoredTensor) -> np.dtype:
+        """What the tensor becomes for a leaf `as_data`, or for a Python number, which is `None`."""
         if tensor.code not in DTYPES:
             raise Refusal(unsupported(tensor))
         stored = tensor.dtype
-        if is_number(leaf):
+        if data is None:
             return stored
-        wanted = np.dtype(as_data(leaf).dtype)
+        wanted = np.dtype(data.dtype)
         if is_float(stored) and is_float(wanted):
             return canonical_dtype(cast_for(stored, self.cast, wanted))
         if canonical_dtype(wanted) != canonical_dtype(stored):

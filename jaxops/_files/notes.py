@@ -5,12 +5,15 @@ That is the Python numbers and counters of a tree, and the further names of tied
 
 import copy
 import enum
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._tree import (
     Flat,
@@ -35,7 +38,12 @@ Number = int | float | complex | Fraction | Decimal | IterationCounter
 
 
 def is_number(leaf: object) -> bool:
-    return isinstance(leaf, Number) and not has_shape(leaf)  # NumPy's float64 is a float too.
+    return _is_number_type(type(leaf))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_number_type(kind: type) -> bool:
+    return issubclass(kind, Number) and not issubclass(kind, np.generic)  # float64 is a float too.
 
 
 def flatten_stored(tree: PyTree, refuses_static: bool) -> Flat:

@@ -66,23 +66,23 @@ def plan_outputs(
     claims = collections.defaultdict(list)  # By name, the leaves that are not stored as a tensor.
     # By array, the leaf at each of its paths, and how that path would store it.
     entries = collections.defaultdict[int, list[tuple[int, Entry]]](list)
+    dtypes = {}
     for index, (leaf, first) in enumerate(zip(flat.leaves, same_arrays(flat.leaves), strict=True)):
         try:
             if is_number(leaf):
                 notes.numbers[name := table.first_name(paths[index][0])] = leaf
                 claims[name].append(index)
             elif has_shape(leaf):
-                shape = _checked_shape(leaf, paths[index][0], cast)
+                shape, dtypes[first] = _stored_type(leaf, paths[index][0], cast)
                 entries[first] += [(index, table.entry(path, shape)) for path in paths[index]]
         except Refusal as refusal:
             problems[index] = refusal.problem
     pieces = collections.defaultdict(list)
-    for alike in filter(None, entries.values()):
-        dtype = _stored_dtype(flat.leaves[alike[0][0]], cast)
-        kept, ties = _untie(alike)
+    for first, alike in entries.items():
+        kept, ties = _untie(alike) if len(alike) > 1 else (alike, {})
         for index, entry in kept:
             for number, name in enumerate(entry.names):
-                pieces[name].append(Piece(index, entry, number, dtype))
+                pieces[name].append(Piece(index, entry, number, dtypes[first]))
         for name, (index, target) in ties.items():
             notes.ties[name] = target
             claims[name].append(index)
@@ -102,7 +102,7 @@ def plan_outputs(
     return outputs, notes
 
 
-def _checked_shape(leaf: Any, path: str, cast: np.dtype | None) -> Shape:
+def _stored_type(leaf: Any, path: str, cast: np.dtype | None) -> tuple[Shape, np.dtype]:
     if is_tracer(leaf):
         raise TypeError(
             f"{shown(path) or 'The array'} is traced, so it has no value yet. "
@@ -112,15 +112,11 @@ def _checked_shape(leaf: Any, path: str, cast: np.dtype | None) -> Shape:
         raise Refusal(_ABSTRACT)
     for problem in read_problems([leaf], [0]).values():
         raise Refusal(problem)
-    if (dtype := _stored_dtype(leaf, cast)) not in DTYPE_CODES:
+    data = as_data(leaf)
+    dtype = data.dtype if data.dtype.isnative else data.dtype.newbyteorder()
+    if (dtype := cast_for(dtype, cast, dtype)) not in DTYPE_CODES:
         raise Refusal(_NO_SUCH_DTYPE._replace(detail=f"as {dtype}" * (dtype is cast)))
-    return tuple(as_data(leaf).shape)
-
-
-def _stored_dtype(leaf: Any, cast: np.dtype | None) -> np.dtype:
-    dtype = as_data(leaf).dtype
-    dtype = dtype if dtype.isnative else dtype.newbyteorder()
-    return cast_for(dtype, cast, dtype)
+    return tuple(data.shape), dtype
 
 
 def _is_whole(entry: Entry) -> bool:

@@ -1,5 +1,6 @@
 """The pieces of a fused tensor: which values each takes, and the shape that they make together."""
 
+import functools
 import itertools
 import math
 import operator
@@ -54,6 +55,7 @@ def whole_part(part: Part | None, ndim: int) -> Part:
     return (*before, *[_ALL] * (ndim - len(before) - len(after)), *after)
 
 
+@functools.lru_cache(maxsize=1024)
 def box_of(part: Part, shape: Shape) -> Box:
     """What a whole part takes from a tensor of `shape`."""
     return tuple(_taken(span, size) for span, size in zip(part, shape, strict=True))

@@ -1,5 +1,6 @@
 """Where each loaded leaf goes: where `to` says, or else where its `like` is."""
 
+import functools
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -19,32 +20,32 @@ def place(
     to: Target | None, like: Flat, results: dict[int, Any]
 ) -> tuple[list[Any], dict[int, Problem]]:
     """A sharding for each leaf that has a result, with a shape and a dtype, and any problems."""
-    expected = [
-        _expected(leaf, results[index]) if index in results else None
-        for index, leaf in enumerate(like.leaves)
-    ]
+    placements = list(map(_placement_of, like.leaves))
+    # What each leaf will become, for `resolve`, which may use its dtype and sharding.
+    abstract = functools.cache(jax.ShapeDtypeStruct)
+    expected: list[Any] = [None] * len(placements)
+    for index, result in results.items():
+        model = like.leaves[index] if is_key_leaf(like.leaves[index]) else result
+        sharding = placements[index] if isinstance(placements[index], Sharding) else None
+        expected[index] = abstract(model.shape, model.dtype, sharding=sharding)
     if isinstance(to, Policy):
         _warn_of_misspelt_rules(to, like)
-    return _resolve_like(like.tree, expected) if to is None else resolve(to, like.tree, expected)
+    if to is None:
+        return _resolve_each(placements, like.tree, expected)
+    return resolve(to, like.tree, expected)
 
 
 def is_key_leaf(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and is_key(leaf)
+    return isinstance(leaf, (jax.ShapeDtypeStruct, jax.Array)) and is_key(leaf)
 
 
-def _expected(leaf: Any, result: Any) -> jax.ShapeDtypeStruct:
-    """The array that `leaf` will become, for `resolve`, which may use its dtype and sharding."""
-    placement = _placement_of(leaf)
-    sharding = placement if isinstance(placement, Sharding) else None
-    model = leaf if is_key_leaf(leaf) else result
-    return jax.ShapeDtypeStruct(model.shape, model.dtype, sharding=sharding)
-
-
-def _resolve_like(like: PyTree, expected: list[Any]) -> tuple[list[Any], dict[int, Problem]]:
-    """What `resolve` gives when each leaf is to go where it is in `like`."""
+def _resolve_each(
+    placements: list[Placement | None], like: PyTree, expected: list[Any]
+) -> tuple[list[Any], dict[int, Problem]]:
+    """What `resolve` gives when each leaf has a placement of its own."""
     shardings: list[Any] = [None] * len(expected)
     problems: dict[int, Problem] = {}
-    for placement, indices in grouped(map(_placement_of, jax.tree.leaves(like))).items():
+    for placement, indices in grouped(placements).items():
         group: list[Any] = [None] * len(expected)
         for index in indices:
             group[index] = expected[index]
@@ -59,7 +60,7 @@ def _placement_of(leaf: object) -> Placement | None:
     if isinstance(leaf, np.ndarray | np.generic):
         return "cpu"
     sharding = None if is_tracer(leaf) else getattr(leaf, "sharding", None)
-    if is_concrete(sharding):
+    if sharding is None or is_concrete(sharding):
         return sharding
     if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
         # `jax.eval_shape` tells a mesh's axes but not its devices, which the ambient mesh supplies.

@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import jax
 from jax.typing import DTypeLike
 
-from .._copy import read_problems
+from .._copy import DELETED
 from .._jax.compat import eval_context
 from .._text.progress import progress_bar
 from .._tree import Flat, PyTree
@@ -112,8 +113,8 @@ def _write(files: Mapping[Path, File], flat: Flat, on_write: Callable[[int], Non
     try:
         write_files(files, flat, on_write)
     finally:  # A step on another thread may have donated a leaf, and reused its memory.
-        found = [read_problems(flat.leaves, [index]) for index in range(len(flat.leaves))]
-        raise_problems(flat, {i: x for problems in found for i, x in problems.items()})
+        arrays = ((i, leaf) for i, leaf in enumerate(flat.leaves) if isinstance(leaf, jax.Array))
+        raise_problems(flat, {index: DELETED for index, leaf in arrays if leaf.is_deleted()})
 
 
 def _destination(text: str, is_sharded: bool) -> tuple[Path, bool]:

@@ -4,6 +4,7 @@ The reads are `preadv` calls. A mapped file would kill the process with SIGBUS i
 """
 
 import dataclasses
+import functools
 import io
 import math
 import os
@@ -38,10 +39,7 @@ class StoredTensor:
         return f"{DTYPES.get(self.code, shown(self.code))}[{','.join(map(str, self.shape))}]"
 
     def window(self, box: Box) -> "Window":
-        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(box))]
-        first = sum(span.start * stride for span, stride in zip(box, strides, strict=True))
-        steps = tuple(span.step * stride for span, stride in zip(box, strides, strict=True))
-        return Window(self, first, tuple(map(len, box)), steps)
+        return Window(self, *_geometry(self.shape, box))
 
     def read(self, firsts: Sequence[int], runs: np.ndarray) -> None:
         """Fill each row of the contiguous `runs`, from the element that `firsts` gives it on."""
@@ -67,6 +65,15 @@ class StoredTensor:
                     "Wait for the program that writes it, and load it again."
                 )
             done += count
+
+
+@functools.lru_cache(maxsize=1024)
+def _geometry(shape: Shape, box: Box) -> tuple[int, Shape, tuple[int, ...]]:
+    """The first element, the shape and the strides of a box in a tensor of `shape`."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(box))]
+    first = sum(span.start * stride for span, stride in zip(box, strides, strict=True))
+    steps = tuple(span.step * stride for span, stride in zip(box, strides, strict=True))
+    return first, tuple(map(len, box)), steps
 
 
 class Window(NamedTuple):

@@ -33,7 +33,7 @@ def is_array(leaf: object) -> bool:
 
 def has_shape(leaf: object) -> bool:
     """Whether `leaf` is an array, or stands for one."""
-    return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    return isinstance(leaf, (np.ndarray, jax.ShapeDtypeStruct)) or is_array(leaf)
 
 
 def as_native(leaf: Any) -> Any:

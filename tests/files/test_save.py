@@ -273,3 +273,12 @@ def test_a_leaf_that_is_donated_during_the_save_stops_it(path, monkeypatch):
     with pytest.raises(ValueError, match="deleted or donated:\n  w "):
         save(path, {"w": weights})
     assert_untouched(path)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_small_array_can_be_donated_after_a_save(path, dtype):
+    weights = jnp.arange(4, dtype=dtype)
+    save(path, {"w": weights})
+    jax.jit(jnp.negative, donate_argnums=0)(weights)
+    assert weights.is_deleted()
+    assert load(path)["w"].tolist() == [0, 1, 2, 3]
