@@ -13,7 +13,8 @@ import pytest
 import jaxops
 from jaxops._jax import pinned_arrays
 from jaxops._jax.garbage import drop_finished_references
-from jaxops._transfer import cuda, host_memory, pool
+from jaxops._text.warn import warn_once
+from jaxops._transfer import cuda, pool
 from jaxops._transfer.pool import POOL
 from jaxops._transfer.programs import PROGRAMS
 
@@ -63,7 +64,7 @@ def adopt_on_cpu(export):
 def reset():
     finish_compiles()
     PROGRAMS.__init__()
-    host_memory.warn_once.cache_clear()
+    warn_once.cache_clear()
     jaxops.release_pinned()
     jaxops.set_pinned_limit(0)
     jaxops.set_pinned_limit(pool.DEFAULT_LIMIT)

@@ -6,7 +6,7 @@ from jax.sharding import Sharding
 
 from .._report import LARGE, NUMPY_MEMORY, Finding
 from .._text.wording import byte_size
-from .check_arguments import is_scalar
+from .check_arguments import is_tiny
 from .dataflow import Dataflow
 from .state import State
 from .trace import TracedStep
@@ -18,7 +18,7 @@ def undonated_state(program: TracedStep, state: State) -> Iterator[Finding]:
     for number, position in state.pairs.items():
         _, info, before, donated, _ = program.arguments[number]
         reusable = (before.shape, before.dtype) == (avals[position].shape, avals[position].dtype)
-        if reusable and not (donated or is_scalar(info) or info.memory_kind == NUMPY_MEMORY):
+        if reusable and not (donated or is_tiny(info) or info.memory_kind == NUMPY_MEMORY):
             infos.append(info)
     total = sum(info.nbytes for info in infos)
     if total >= LARGE:
@@ -51,5 +51,5 @@ def replicated_work(
         "jaxops.validate."
     )
     for info, _ in used:
-        if not is_scalar(info):
+        if not is_tiny(info):
             yield Finding("replicated-work", info.path, info.nbytes, program.source, message)

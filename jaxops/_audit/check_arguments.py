@@ -25,14 +25,14 @@ _SMALL_UPLOAD = (
 )
 
 
-def is_scalar(info: TensorInfo) -> bool:
+def is_tiny(info: TensorInfo) -> bool:
     """Whether moving it is the ordinary cost of a call, as for an iteration or a random key."""
     return not info.shape or info.nbytes <= 8
 
 
 def host_argument(info: TensorInfo, source: str | None) -> Iterator[Finding]:
     """The finding for an argument that is in NumPy."""
-    if not is_scalar(info):
+    if not is_tiny(info):
         message = _SMALL_UPLOAD if info.nbytes < _WORTH_PREFETCHING else _UPLOAD
         yield Finding("host-argument", info.path, info.nbytes, source, message)
 
@@ -41,7 +41,7 @@ def transfers(program: TracedStep, inputs: Sequence[Sharding | None]) -> Iterato
     """Arguments that are not where the compiled step takes them. An unused one is never sent."""
     for argument, wanted in zip(program.arguments, inputs, strict=True):
         info = argument.info
-        if wanted is None or is_scalar(info):
+        if wanted is None or is_tiny(info):
             continue
         if info.memory_kind == NUMPY_MEMORY:
             yield from host_argument(info, program.source)
@@ -80,7 +80,7 @@ def unused_donations(program: TracedStep, reused: Collection[int]) -> Iterator[F
         "only what the step updates, and return that with the same shape, dtype and sharding."
     )
     for number, (_, info, _, donated, _) in enumerate(program.arguments):
-        has_buffer = info.memory_kind != NUMPY_MEMORY and not is_scalar(info)
+        has_buffer = info.memory_kind != NUMPY_MEMORY and not is_tiny(info)
         if donated and has_buffer and number not in reused:
             yield Finding("unused-donation", info.path, info.nbytes, program.source, message)
 

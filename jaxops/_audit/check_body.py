@@ -11,7 +11,7 @@ from .._placement import describe_sharding, device_name, is_concrete, same_place
 from .._report import LARGE, Finding
 from .._tree import format_type, size_of
 from .closures import closed_over
-from .dataflow import OPAQUE, Dataflow, Operation, Value
+from .dataflow import OPAQUE, Dataflow, Operation, StepArray
 from .trace import TracedStep
 
 
@@ -116,7 +116,7 @@ def _constrains(op: Operation | None) -> bool:
     return op is not None and op.name == "sharding_constraint"
 
 
-def _first_path(program: TracedStep, values: Sequence[Value]) -> str:
+def _first_path(program: TracedStep, values: Sequence[StepArray]) -> str:
     numbers = (value.argument for value in values if value.argument is not None)
     return next((program.arguments[number].info.path for number in numbers), "")
 

@@ -10,7 +10,7 @@ from .._placement import describe_sharding, is_concrete, same_placement
 from .._report import NUMPY_MEMORY, Finding, contrast
 from .._text.wording import some_paths
 from .._tree import format_type
-from .check_arguments import is_scalar
+from .check_arguments import is_tiny
 from .dataflow import Dataflow
 from .state import State
 from .trace import Argument, TracedStep
@@ -62,7 +62,7 @@ def _placement_change(
     info = argument.info
     if info.memory_kind is None or len(info.shape) != aval.ndim:
         return
-    if info.memory_kind == NUMPY_MEMORY and not is_scalar(info):
+    if info.memory_kind == NUMPY_MEMORY and not is_tiny(info):
         return  # A `host-argument`, with the same fix.
     if info.committed and info.sharding:
         if not same_placement(info.sharding, after, len(info.shape)):

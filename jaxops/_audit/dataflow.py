@@ -15,7 +15,7 @@ OPAQUE = ("call_exported", "call_hi_primitive", "call_tf", "ffi_call", "pallas_c
 
 
 @dataclasses.dataclass(eq=False)
-class Value:
+class StepArray:
     """An array in the step. It is the same object inside and outside a nested jaxpr."""
 
     argument: int | None = None
@@ -35,8 +35,8 @@ class Operation:
     eqn: Any
     parent: "Operation | None"
     repeats: int  # In one call, by the lengths of the scans around it.
-    inputs: list[Value]
-    outputs: list[Value] = dataclasses.field(default_factory=list)
+    inputs: list[StepArray]
+    outputs: list[StepArray] = dataclasses.field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -70,8 +70,8 @@ class Dataflow:
 
     def __init__(self, jaxpr: Any) -> None:
         self.operations: list[Operation] = []
-        self.constants: list[Value] = []
-        self.inputs = [Value(argument=number) for number in range(len(jaxpr.in_avals))]
+        self.constants: list[StepArray] = []
+        self.inputs = [StepArray(argument=number) for number in range(len(jaxpr.in_avals))]
         self.outputs = self._open(jaxpr, self.inputs, None, 1)
 
     def splits_arrays(self) -> bool:
@@ -82,18 +82,18 @@ class Dataflow:
         )
 
     def _open(
-        self, closed: Any, operands: Sequence[Value], parent: Operation | None, repeats: int
-    ) -> list[Value]:
+        self, closed: Any, operands: Sequence[StepArray], parent: Operation | None, repeats: int
+    ) -> list[StepArray]:
         jaxpr = closed if isinstance(closed, Jaxpr) else closed.jaxpr
         constants = map(self._constant, getattr(closed, "consts", ()))
         values = dict(zip(jaxpr.constvars, constants, strict=False))
         # From the end, since `cond` and `while` have operands of their own in front.
         values.update(zip(reversed(jaxpr.invars), reversed(operands), strict=False))
 
-        def read(atom: Any) -> Value:
+        def read(atom: Any) -> StepArray:
             if isinstance(atom, Literal):
                 return self._constant(atom.val)
-            return values.get(atom) or values.setdefault(atom, Value())
+            return values.get(atom) or values.setdefault(atom, StepArray())
 
         for eqn in _live(jaxpr):
             op = Operation(eqn, parent, repeats, [read(atom) for atom in eqn.invars])
@@ -106,18 +106,18 @@ class Dataflow:
             if bodies and op.name != "cond" and len(bodies[-1]) == len(eqn.outvars):
                 op.outputs = bodies[-1]
             else:
-                op.outputs = [Value(producer=op) for _ in eqn.outvars]
+                op.outputs = [StepArray(producer=op) for _ in eqn.outvars]
             values.update(zip(eqn.outvars, op.outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _constant(self, array: Any) -> Value:
-        value = Value(constant=array)
+    def _constant(self, array: Any) -> StepArray:
+        value = StepArray(constant=array)
         if hasattr(array, "shape"):
             self.constants.append(value)
         return value
 
 
-def _bodies(op: Operation) -> Iterator[tuple[Any, Sequence[Value]]]:
+def _bodies(op: Operation) -> Iterator[tuple[Any, Sequence[StepArray]]]:
     """The jaxprs that `op` calls, each with its operands; last, the one that gives its results."""
     params = op.eqn.params
     if op.name == "while":

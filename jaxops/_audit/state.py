@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 
 from .._tree import is_key
-from .dataflow import Dataflow, Value
+from .dataflow import Dataflow, StepArray
 from .trace import TracedStep
 
 _ADDS = {"add", "sub"}
@@ -190,7 +190,7 @@ def _subtrees(entries: Iterable[tuple[str, Entry]]) -> dict[Keys, dict[Keys, Ent
     return {prefix: trees[prefix] for prefix in sorted(trees, key=len)}
 
 
-def _terms(value: Value, steps: tuple[str, ...] = ()) -> Iterator[tuple[int, tuple[str, ...]]]:
+def _terms(value: StepArray, steps: tuple[str, ...] = ()) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Each argument that is a term of `value`, with the operations between them, last first."""
     op = value.producer
     if value.argument is not None:
@@ -202,7 +202,7 @@ def _terms(value: Value, steps: tuple[str, ...] = ()) -> Iterator[tuple[int, tup
             yield from _terms(operand, (*steps, op.name))
 
 
-def _appends_to(argument: int, value: Value) -> bool:
+def _appends_to(argument: int, value: StepArray) -> bool:
     op = value.producer
     return bool(op and op.name == "concatenate" and argument in (x.argument for x in op.inputs))
 

@@ -18,6 +18,7 @@ from jax.extend.core import Literal
 from jax.sharding import Sharding
 
 from .._jax.compat import is_tracer
+from .._jax.jit_calls import JitCall, jit_call
 from .._placement import is_concrete
 from .._report import TensorInfo, tensor_info
 from .._tree import (
@@ -130,9 +131,9 @@ class StepCall:
         named = {
             v: (self.paths[i], self.leaves[i]) for v, i in zip(outer.invars, dynamic, strict=True)
         }
-        is_one_jit = [eqn.primitive.name for eqn in outer.eqns] == ["jit"]
-        if is_one_jit and self._can_lower():
-            program = self._own_program(outer, named, returned)
+        only_call = jit_call(outer.eqns[0]) if len(outer.eqns) == 1 else None
+        if only_call and self._can_lower():
+            program = self._own_program(outer, only_call, named, returned)
             return dataclasses.replace(program, containers=containers)
 
         donated = {v for e in outer.eqns for v, gone in _donations(e) if gone and _is_variable(v)}
@@ -144,11 +145,13 @@ class StepCall:
             [None] * len(returned),
             self.source,
             lambda: jax.jit(step, donate_argnums=numbers).lower(*arrays),
-            [_INLINED] if self.jitted and not is_one_jit else [],
+            [_INLINED] if self.jitted and not only_call else [],
             containers,
         )
 
-    def _own_program(self, outer: Any, named: dict[Any, Any], returned: list[Any]) -> TracedStep:
+    def _own_program(
+        self, outer: Any, call: JitCall, named: dict[Any, Any], returned: list[Any]
+    ) -> TracedStep:
         (eqn,) = outer.eqns
         for number, (v, value) in enumerate(zip(outer.constvars, outer.consts, strict=True)):
             named[v] = f"(bound to the step)/{number}", value
@@ -156,9 +159,8 @@ class StepCall:
             pair for pair in zip(self.paths, self.leaves, strict=True) if np.isscalar(pair[1])
         ]
         arguments = []
-        names = eqn.params["jaxpr"].jaxpr.debug_info.arg_names or [""] * len(eqn.invars)
-        inputs = zip(_donations(eqn), eqn.params["in_shardings"], names, strict=True)
-        for (v, donated), declared, name in inputs:
+        inputs = zip(eqn.invars, call.donated, call.in_shardings, call.names, strict=True)
+        for v, donated, declared, name in inputs:
             path, value = named[v] if _is_variable(v) else _take_scalar(scalars, v.val, name)
             arguments.append(_argument(path, value, v.aval, donated, declared))
         positions = {v: n for n, v in enumerate(eqn.outvars)}
@@ -172,10 +174,8 @@ class StepCall:
             lowered = self.step.lower(*self.args, **self.kwargs)
             return getattr(lowered, "lowered", lowered)  # NNX and Equinox wrap it.
 
-        declared_outputs = [s if is_concrete(s) else None for s in eqn.params["out_shardings"]]
-        return TracedStep(
-            eqn.params["jaxpr"], arguments, results, declared_outputs, self.source, lower
-        )
+        declared_outputs = [s if is_concrete(s) else None for s in call.out_shardings]
+        return TracedStep(call.jaxpr, arguments, results, declared_outputs, self.source, lower)
 
     def lowers_by_itself(self) -> bool:
         """Whether a jitted step takes its arguments as they are, with no tracers in their place."""
@@ -261,7 +261,8 @@ def _take_scalar(scalars: list[tuple[str, Any]], value: Any, name: str) -> tuple
 
 
 def _donations(eqn: Any) -> list[tuple[Any, bool]]:
-    return list(zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False))
+    call = jit_call(eqn)
+    return list(zip(eqn.invars, call.donated, strict=True)) if call else []
 
 
 def _is_variable(atom: Any) -> bool:

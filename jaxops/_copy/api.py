@@ -21,7 +21,7 @@ from .._placement import (
     with_memory,
 )
 from .._report import LARGE
-from .._text.warn import warn
+from .._text.warn import warn_once
 from .._text.wording import byte_size, some_paths
 from .._tree import Problem, PyTree, every_path, gpu_of, is_foreign, leaf_paths, opened
 from .routes import Planner, copy_tree
@@ -164,18 +164,13 @@ def _plan_default(tree: PyTree, arrays: list[Any]) -> tuple[list[Destination], d
             gathered.append(index)
     if gathered:
         paths = leaf_paths(tree)
-        _warn_once(
+        warn_once(
             f"copy_to_device gathers {some_paths([paths[i] or 'the array' for i in gathered])} "
             f"({byte_size(sum(arrays[i].nbytes for i in gathered))}, now split) to "
             f"{describe_sharding(default)}. Use jaxops.copy(tree) to keep the split, or name the "
             "placement with to= if you mean to gather."
         )
     return destinations, {}
-
-
-@functools.lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
-    warn(message, RuntimeWarning)
 
 
 def _plan_like(

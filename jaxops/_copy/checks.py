@@ -62,7 +62,7 @@ def _may_overflow(arrays: list[np.ndarray]) -> bool:
                     array.astype(dtype)
         if large:
             parts = [part for array in large for part in _cut_for_threads(array)]
-            threads.Job([functools.partial(_add_up, part, dtype) for part in parts]).finish()
+            threads.TaskGroup([functools.partial(_add_up, part, dtype) for part in parts]).finish()
     except FloatingPointError:
         return True
     return False

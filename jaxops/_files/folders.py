@@ -29,7 +29,7 @@ class Index(NamedTuple):
         return sorted(set(self.shard_of.values()))
 
     @property
-    def is_staged(self) -> bool:
+    def is_mid_swap(self) -> bool:
         """Whether a save has committed these shards, and has yet to clear away the older model."""
         return any(str(shard).startswith(STAGING_PREFIX) for shard in self.shards)
 
@@ -174,13 +174,13 @@ def _rivals(path: Path, files: list[str]) -> list[str]:
         return []
     index = read_index(path)
     own = set(map(str, index.shards))
-    is_staged, whole = index.is_staged, _whole_file(path.name)
+    is_mid_swap, whole = index.is_mid_swap, _whole_file(path.name)
 
     def is_rival(other: Path) -> bool:
         # A file that was never downloaded, or is no model, hides nothing.
         with contextlib.suppress(OSError, ValueError):
             is_older = other.stat().st_mtime <= path.stat().st_mtime
-            if is_older and (is_staged or SHARD.search(other.name)):
+            if is_older and (is_mid_swap or SHARD.search(other.name)):
                 return False  # It is left over from the model that this one replaced.
             if other.name == whole:
                 return True

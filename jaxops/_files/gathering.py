@@ -18,7 +18,7 @@ from .._transfer import LazySink, bits, call, is_cpu, view
 from .._tree import Flat, Problem, Refusal, is_foreign, raise_leaf_errors, read_on_host
 from .dtypes import FLOAT4, Overflow, convert
 from .layout import Axes, Box, Layout, by_factor
-from .outputs import Output, Piece
+from .outputs import Contribution, Output
 from .placing import is_key_leaf
 
 _SMALL_BYTES = 2**18
@@ -94,7 +94,11 @@ class Gatherer:
         return np.asarray(leaf) if is_alike else None
 
     def _piece_pairs(
-        self, piece: Piece, box: Sequence[range], target: np.ndarray, shards: Sequence[_Shard]
+        self,
+        piece: Contribution,
+        box: Sequence[range],
+        target: np.ndarray,
+        shards: Sequence[_Shard],
     ) -> Iterator[tuple[Any, LazySink]]:
         layout = piece.entry.layout
         leaf_order = list(itertools.chain(*layout.leaf))

@@ -24,8 +24,8 @@ from .matching import Matcher, Source, unsupported
 from .messages import raise_problems, shown
 from .names import Names, NameTable
 from .notes import flatten_stored, read_notes
-from .placing import is_key_leaf, place
-from .selection import Selection, chosen_names, select
+from .placing import choose_shardings, is_key_leaf
+from .selection import Selection, chosen_names, select_tensors
 
 _COMPARED_VALUES = 2**22
 
@@ -96,7 +96,7 @@ def load(
             flat, selection = _select_by_name(matcher, only, skip)
         else:
             flat = flatten_stored(like, refuses_static=False)
-            selection = select(flat, matcher, only, skip)
+            selection = select_tensors(flat, matcher, only, skip)
         return _read(flat, selection, to, f"Loading {shown(path.name)}" if progress else None)
 
 
@@ -124,7 +124,7 @@ def _read(like: Flat, selection: Selection, to: Target | None, label: str | None
     leaves, arrays = list(like.leaves), dict[int, Any](selection.sources)
     for index, value in selection.values.items():
         (arrays if isinstance(value, np.ndarray) else leaves)[index] = value
-    shardings, misplaced = place(to, like, arrays)
+    shardings, misplaced = choose_shardings(to, like, arrays)
     raise_problems(like, misplaced | selection.problems, selection.unused)
     raise_problems(like, _broken_ties(selection))
     # Leaves that are one array in `like`, and have one source and placement, are read once.

@@ -18,7 +18,7 @@ from .layout import Box, Layout, Shape, fit
 from .leaf_view import LeafView
 from .messages import listed, shown
 from .names import Entry, NameTable
-from .notes import Number, is_number, plain, restored
+from .notes import Number, is_noted, plain, restored
 from .parts import box_of
 from .tensor import StoredTensor
 
@@ -100,7 +100,7 @@ class Matcher:
         first = self.names.spellings(name := self.table.first_name(path))
         if len(first) == 1 and first[0] not in self.tensors:
             return self._from_number(leaf, self.numbers[first[0]])
-        if is_number(leaf) and not first:
+        if is_noted(leaf) and not first:
             raise Missing([name], "")
         entry = self.entry(path, leaf)
         found = [self.names.spellings(name) for name in entry.names]
@@ -115,7 +115,7 @@ class Matcher:
             raise Missing(numbers, entry.rule)
         tensors = tuple(self.tensors[name] for (name,) in found)
         boxes = tuple(self._box(tensor, entry) for tensor in tensors)
-        data = None if is_number(leaf) else as_data(leaf)
+        data = None if is_noted(leaf) else as_data(leaf)
         dtypes = {self._dtype(data, tensor) for tensor in tensors} or {as_data(leaf).dtype}
         if len(dtypes) > 1:
             raise self._other_dtype(tensors[0])
@@ -128,7 +128,7 @@ class Matcher:
     def _from_number(self, leaf: Any, number: Number) -> Any:
         """A step count may be a Python number in one tree, and an array in another."""
         with contextlib.suppress(OverflowError, TypeError, ValueError):
-            return restored(leaf, number) if is_number(leaf) else _as_scalar(number, as_data(leaf))
+            return restored(leaf, number) if is_noted(leaf) else _as_scalar(number, as_data(leaf))
         cause = f"cannot hold the number that {self.path} has for them"
         remedy = "Give like a Python number there, or leave them out with skip=."
         raise Refusal(Problem(cause, remedy, shown(repr(number))))

@@ -37,26 +37,27 @@ _HIDES_COUNTER = Problem(
 Number = int | float | complex | Fraction | Decimal | IterationCounter
 
 
-def is_number(leaf: object) -> bool:
-    return _is_number_type(type(leaf))
+def is_noted(leaf: Any) -> bool:
+    """Whether `leaf` is a Python number or a counter, which goes in the notes."""
+    return _is_noted_type(leaf.__class__)
 
 
 @functools.lru_cache(maxsize=256)
-def _is_number_type(kind: type) -> bool:
+def _is_noted_type(kind: type) -> bool:
     return issubclass(kind, Number) and not issubclass(kind, np.generic)  # float64 is a float too.
 
 
 def flatten_stored(tree: PyTree, refuses_static: bool) -> Flat:
     """The leaves of `tree`, also from containers that hold only numbers."""
     return flatten(
-        tree, wanted=lambda leaf: has_shape(leaf) or is_number(leaf), refuses_static=refuses_static
+        tree, wanted=lambda leaf: has_shape(leaf) or is_noted(leaf), refuses_static=refuses_static
     )
 
 
 def hidden_state(leaves: Sequence[Any]) -> dict[int, Problem]:
     """A problem for each leaf that hides arrays or counters, which a file would lack."""
     found = hiders(leaves, lambda part: isinstance(part, IterationCounter))
-    others = [index for index in found if not is_number(leaves[index])]
+    others = [index for index in found if not is_noted(leaves[index])]
     return dict.fromkeys(others, _HIDES_COUNTER) | hidden_arrays(leaves)
 
 

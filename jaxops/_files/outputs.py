@@ -17,7 +17,7 @@ from .layout import Box, Shape
 from .matching import as_data
 from .messages import listed, raise_problems, shown
 from .names import Entry, NameTable
-from .notes import Notes, hidden_state, is_number, leaf_names
+from .notes import Notes, hidden_state, is_noted, leaf_names
 from .parts import box_of, joined_shape, whole_part
 
 _ABSTRACT = Problem("cannot be saved without values", "Save the arrays that they stand for.")
@@ -39,7 +39,7 @@ _NO_WHOLE = Problem(
 )
 
 
-class Piece(NamedTuple):
+class Contribution(NamedTuple):
     """What one leaf gives to one tensor."""
 
     leaf: int  # Its position in the tree.
@@ -54,7 +54,7 @@ class Output:
 
     shape: Shape
     dtype: np.dtype
-    pieces: Sequence[tuple[Piece, Box]]
+    pieces: Sequence[tuple[Contribution, Box]]
 
 
 def plan_outputs(
@@ -69,7 +69,7 @@ def plan_outputs(
     dtypes = {}
     for index, (leaf, first) in enumerate(zip(flat.leaves, same_arrays(flat.leaves), strict=True)):
         try:
-            if is_number(leaf):
+            if is_noted(leaf):
                 notes.numbers[name := table.first_name(paths[index][0])] = leaf
                 claims[name].append(index)
             elif has_shape(leaf):
@@ -82,7 +82,7 @@ def plan_outputs(
         kept, ties = _untie(alike) if len(alike) > 1 else (alike, {})
         for index, entry in kept:
             for number, name in enumerate(entry.names):
-                pieces[name].append(Piece(index, entry, number, dtypes[first]))
+                pieces[name].append(Contribution(index, entry, number, dtypes[first]))
         for name, (index, target) in ties.items():
             notes.ties[name] = target
             claims[name].append(index)
@@ -145,7 +145,7 @@ def _untie(
     return kept, ties
 
 
-def _joined(name: str, pieces: Sequence[Piece]) -> Output:
+def _joined(name: str, pieces: Sequence[Contribution]) -> Output:
     entries, dtype = [piece.entry for piece in pieces], pieces[0].dtype
     shape: Shape | None = entries[0].layout.tensor_shape
     if not all(map(_is_whole, entries)):

@@ -16,7 +16,7 @@ from .._tree import Flat, Problem, PyTree, grouped, is_key
 from .globs import NameIndex
 
 
-def place(
+def choose_shardings(
     to: Target | None, like: Flat, results: dict[int, Any]
 ) -> tuple[list[Any], dict[int, Problem]]:
     """A sharding for each leaf that has a result, with a shape and a dtype, and any problems."""

@@ -96,15 +96,15 @@ def _superseded(folder: Path) -> set[str]:
         str(shard)
         for shard in {*shards, PurePath(MODEL)}.difference(*map(_listed_by, others))
         if shard.suffix == ".safetensors"
-        and (len(shard.parts) == 1 or _is_staged(folder, shard))
+        and (len(shard.parts) == 1 or _is_in_staging(folder, shard))
         and os.path.lexists(folder / shard)
     }
     return own | {MODEL} if os.path.lexists(folder / MODEL) else own
 
 
-def _is_staged(folder: Path, shard: PurePath) -> bool:
-    is_in_staging = len(shard.parts) == 2 and shard.parts[0].startswith(STAGING_PREFIX)
-    return is_in_staging and not (folder / shard.parent).is_symlink()
+def _is_in_staging(folder: Path, shard: PurePath) -> bool:
+    has_its_name = len(shard.parts) == 2 and shard.parts[0].startswith(STAGING_PREFIX)
+    return has_its_name and not (folder / shard.parent).is_symlink()
 
 
 def _listed_by(index: Path) -> list[PurePath]:

@@ -15,7 +15,7 @@ from .globs import NameIndex, dotted
 from .layout import Box
 from .matching import Matcher, Missing, Source, unscaled
 from .messages import MOST_ROWS, Suggestions, listed, shown, summarized
-from .notes import hidden_state, is_number, leaf_names
+from .notes import hidden_state, is_noted, leaf_names
 from .parts import covers
 
 
@@ -44,13 +44,13 @@ def chosen_names(names: NameIndex, only: Sequence[str], where: object) -> set[st
     return chosen
 
 
-def select(
+def select_tensors(
     like: Flat, matcher: Matcher, only: Sequence[str] | None, skip: Sequence[str]
 ) -> Selection:
     """What to read for each leaf of `like`."""
     paths = leaf_names(like)
     hidden = hidden_state(like.leaves)
-    stored = [i for i, leaf in enumerate(like.leaves) if has_shape(leaf) or is_number(leaf)]
+    stored = [i for i, leaf in enumerate(like.leaves) if has_shape(leaf) or is_noted(leaf)]
     if matcher.tensors and not (hidden or stored):
         raise TypeError(
             f"like holds no arrays, so nothing would be read from {matcher.path}. Give a pytree of "

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .._transfer import Job, LazySink, download, partition
+from .._transfer import LazySink, TaskGroup, download, partition
 from .._tree import Flat
 from .dtypes import FLOAT4, pack_float4
 from .gathering import Gatherer
@@ -33,11 +33,11 @@ class _Background:
     """Runs one task at a time, beside the caller."""
 
     def __init__(self) -> None:
-        self._job: Job | None = None
+        self._job: TaskGroup | None = None
 
     def start(self, task: Callable[[], object]) -> None:
         self.wait()
-        self._job = Job([task], caller_is_busy=True)
+        self._job = TaskGroup([task], caller_is_busy=True)
 
     def wait(self) -> None:
         job, self._job = self._job, None

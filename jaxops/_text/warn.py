@@ -1,5 +1,6 @@
 """A warning that points at the user's line, however deep in a call it arises."""
 
+import functools
 import inspect
 import warnings
 
@@ -13,3 +14,9 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(_NOT_USERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """A `RuntimeWarning` for what may recur on every step, from any line."""
+    warn(message, RuntimeWarning)

@@ -12,7 +12,7 @@ from .pinned import pinned_empty, release_pinned, set_pinned_limit
 from .programs import bits, call
 from .sinks import LazySink
 from .sources import Cast, Extent, LazyArray
-from .threads import Job
+from .threads import TaskGroup
 from .to_pinned import pin_array
 from .uploads import Group, canonical_dtype, upload
 
@@ -20,9 +20,9 @@ __all__ = [
     "Cast",
     "Extent",
     "Group",
-    "Job",
     "LazyArray",
     "LazySink",
+    "TaskGroup",
     "bits",
     "call",
     "canonical_dtype",

@@ -123,7 +123,7 @@ def _read_from_host(shards: list[Shard]) -> None:
             sink[...] = source
         else:
             tasks += copy_tasks(sink, source, share)
-    threads.Job(tasks).finish()
+    threads.TaskGroup(tasks).finish()
 
 
 def _alias(array: Any) -> Any:
@@ -192,7 +192,7 @@ def _read_with_driver(on_gpus: dict[Any, list[Shard]]) -> None:
                 else:
                     staged.append((address, sink))
             tasks += [functools.partial(_stage, gpu, hold, batch) for batch in _batches(staged)]
-        threads.Job(tasks).finish()
+        threads.TaskGroup(tasks).finish()
 
 
 _Span = tuple[int, Sink]  # An address on a GPU, and the sink for the bytes from there on.

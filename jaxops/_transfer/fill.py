@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._text.warn import warn_once
 from . import cuda, threads
 from .blocks import MIB, SMALL, copy_tasks, cut, slots, task_bytes
-from .host_memory import warn_once
 from .pool import WORTH_PINNING
 from .sources import Cast, Extent, LazyArray
 
@@ -129,7 +129,7 @@ def _start_reading_in_python(flat: np.ndarray, sources: Sequence[LazyArray]) -> 
                 filled = 0
             batches[-1].append((block, target))
             filled += target.nbytes
-    return threads.Job([functools.partial(_read_batch, batch) for batch in batches]).finish
+    return threads.TaskGroup([functools.partial(_read_batch, batch) for batch in batches]).finish
 
 
 def _read_batch(batch: list[tuple[LazyArray, np.ndarray]]) -> None:
@@ -146,7 +146,7 @@ def _start_in_python(flat: np.ndarray, sources: Sequence[np.ndarray]) -> Finish:
             small.append((slot, source))
         else:
             tasks += copy_tasks(slot, source, share)
-    job = threads.Job(tasks, caller_is_busy=bool(small))
+    job = threads.TaskGroup(tasks, caller_is_busy=bool(small))
     for slot, source in small:
         # Through bytes: NumPy would release the GIL, and then queue for it behind the threads.
         slot.reshape(-1).view(np.uint8).data[:] = source.astype(slot.dtype, copy=False).tobytes()

@@ -5,12 +5,12 @@ import ctypes
 import functools
 import mmap
 import os
-import warnings
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
+from .._text.warn import warn_once
 from . import cuda, threads
 from .blocks import HUGE_PAGE
 
@@ -48,7 +48,7 @@ def _locked(
     whole = np.ndarray(nbytes, np.uint8, memory)
     share = HUGE_PAGE * max(-(-nbytes // (HUGE_PAGE * threads.THREADS)), 2)
     parts = [whole[start : start + share] for start in range(0, nbytes, share)]
-    threads.Job([functools.partial(touch, part) for part in parts]).finish()
+    threads.TaskGroup([functools.partial(touch, part) for part in parts]).finish()
     memory.lock(nbytes, device)
     return whole
 
@@ -82,8 +82,3 @@ def warn_not_pinned(error: OSError) -> None:
         f"jaxops could not get pinned memory ({error}), so copies take a slower way. "
         "Free some host memory, or lower jaxops.set_pinned_limit()."
     )
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)

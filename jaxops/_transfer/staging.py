@@ -17,7 +17,7 @@ from .blocks import MIB
 from .fill import Finish, start_fill
 from .pool import POOL
 from .sources import LazyArray, Source
-from .threads import Job
+from .threads import TaskGroup
 
 _FILLED_AHEAD = 2
 _READ_AHEAD = 6  # For a file: a disk is fastest with many reads outstanding.
@@ -50,12 +50,12 @@ def stage_and_send(transfers: Iterable[Transfer]) -> None:
     have the same size.
     """
     filling: collections.deque[tuple[Transfer, np.ndarray, Finish]] = collections.deque()
-    sending: list[Job] = []
+    sending: list[TaskGroup] = []
 
     def send(transfer: Transfer, flat: np.ndarray) -> None:
         global _last_send_seconds
         if transfer.from_any_thread:  # XLA's allocations are slow, so a worker makes them.
-            sending.append(Job([functools.partial(transfer.send, flat)], caller_is_busy=True))
+            sending.append(TaskGroup([functools.partial(transfer.send, flat)], caller_is_busy=True))
             return
         start = time.perf_counter()
         transfer.send(flat)

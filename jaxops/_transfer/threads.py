@@ -21,12 +21,12 @@ _CORES = usable_cores()
 THREADS = min(_CORES - _CORES // 8, 16)
 
 # One inbox for each thread: on a shared queue, each sleeper would wait for the last to wake.
-_inboxes: "list[queue.SimpleQueue[Job]]" = []
+_inboxes: "list[queue.SimpleQueue[TaskGroup]]" = []
 _at_work: "list[threading.Lock]" = []  # Each thread holds its lock while it works.
 _turns = itertools.count()
 
 
-class Job:
+class TaskGroup:
     """Tasks that start at once, in no order.
 
     One task is left for the thread that calls `finish()`, unless `caller_is_busy`.
@@ -66,16 +66,16 @@ class Job:
                 self._running.release()
 
 
-def _wake_workers(job: Job, helpers: int) -> None:
+def _wake_workers(job: TaskGroup, helpers: int) -> None:
     while len(_inboxes) < helpers and threading.main_thread().is_alive():
-        inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        inbox: queue.SimpleQueue[TaskGroup] = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="jaxops-copy", daemon=True).start()
         _inboxes.append(inbox)
     for _ in range(min(helpers, len(_inboxes))):
         _inboxes[next(_turns) % len(_inboxes)].put(job)
 
 
-def _serve(inbox: "queue.SimpleQueue[Job]") -> None:
+def _serve(inbox: "queue.SimpleQueue[TaskGroup]") -> None:
     _at_work.append(at_work := threading.Lock())
     while True:
         job = inbox.get()

@@ -25,7 +25,7 @@ from .pool import POOL, WORTH_PINNING
 from .programs import MOST_TO_PACK, PROGRAMS, Compiled, Join, Rebuild, TransferProgram, Unpack, call
 from .sources import LazyArray, Source
 from .staging import Transfer, sends_are_slow, stage_and_send
-from .threads import Job
+from .threads import TaskGroup
 from .to_pinned import pin_sources
 
 _UNPLANNED_BYTES = 2 * MIB
@@ -134,7 +134,7 @@ class _Upload:
         self._may_cut = not sends_are_slow()
         self._unstaged: list[jax.Array] = []
         self._missed: set[TransferProgram] = set()
-        self._compiling: dict[Join, Job] = {}
+        self._compiling: dict[Join, TaskGroup] = {}
         self._piece_bytes = max(
             min(_TRANSFER_BYTES, POOL.limit // _PIECES_IN_FLIGHT), WORTH_PINNING
         )
@@ -184,7 +184,7 @@ class _Upload:
             join = self._join(lane, array) if array.nbytes > POOL.limit else None
             if join and join not in self._compiling and not PROGRAMS.get(join):
                 task = functools.partial(PROGRAMS.compile, join)
-                self._compiling[join] = Job([task], caller_is_busy=True)
+                self._compiling[join] = TaskGroup([task], caller_is_busy=True)
         return sorted(enumerate(lane.arrays), key=lambda pair: pair[1].nbytes > POOL.limit)
 
     def _join(self, lane: Lane, array: Source) -> Join | None:

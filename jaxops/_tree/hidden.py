@@ -88,7 +88,7 @@ def _contents(root: object, enters_callables: bool = True) -> Iterator[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_open(kind: type) -> bool:
+def _is_open(kind: Any) -> bool:
     return not issubclass(kind, _CLOSED)
 
 

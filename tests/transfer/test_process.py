@@ -35,7 +35,7 @@ import threading, time
 from jaxops._transfer import threads
 
 threads.THREADS, started = 2, threading.Event()
-threads.Job([lambda: [started.set(), time.sleep(1), print("over")]], caller_is_busy=True)
+threads.TaskGroup([lambda: [started.set(), time.sleep(1), print("over")]], caller_is_busy=True)
 started.wait()
 """
 
