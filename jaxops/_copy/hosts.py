@@ -98,10 +98,10 @@ class Hosts:
         all_rows, sizes = (dict(zip(self.processes, x, strict=True)) for x in counts)
         return Votes(ended, all_rows, sizes, any(new_calls))
 
-    def confirm(self, facts: Mapping[str, Fact] | None = None) -> None:
+    def confirm(self) -> None:
         """Vote that nothing has failed since the last vote, if there are several processes."""
         if self.are_several:
-            self.vote(facts or {})
+            self.vote({})
 
     def share(self, data: bytes) -> dict[int, bytes]:
         """The `data` of every process. It must directly follow a vote."""
@@ -125,7 +125,8 @@ class Hosts:
         return total % _MODULUS
 
     def _differences(self, facts: Mapping[str, Fact]) -> str:
-        said = {process: json.loads(x) for process, x in self.share(_to_json(facts)).items()}
+        shared = self.share(json.dumps(dict(facts)).encode())
+        said = {process: json.loads(text) for process, text in shared.items()}
         names = {name: x[1] or self.processes for own in said.values() for name, x in own.items()}
         lines, differing = [], set()
         for name, holders in names.items():
@@ -235,7 +236,3 @@ def _stopping_all(error: BaseException) -> BaseException:
     """`error`, marked as one for which every process raises, so that no block votes on it again."""
     vars(error)["_all_hosts_stopped"] = True
     return error
-
-
-def _to_json(facts: Mapping[str, Fact]) -> bytes:
-    return json.dumps(dict(facts)).encode()

@@ -49,7 +49,7 @@ def to_plain(batch: PyTree) -> PyTree:
     flat = flatten(batch)  # It refuses a batch that contains itself, so it comes first.
     if flat.tree is batch and all(map(_is_numeric, jax.tree.leaves(batch, lambda x: x is None))):
         return flat.structure.unflatten(flat.leaves)
-    flat = flatten(_simplify(batch), as_native, refuses_static=False)
+    flat = flatten(_simplify(batch), as_native, not_static=None)
     unchecked = [None if isinstance(leaf, HostValue) else leaf for leaf in flat.leaves]
     raise_leaf_errors(flat.tree, hidden_arrays(unchecked))
     tree = flat.structure.unflatten(flat.leaves)

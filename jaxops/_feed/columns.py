@@ -2,6 +2,7 @@
 
 import collections
 import re
+import weakref
 import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -58,7 +59,7 @@ class ColumnFinder:
         self._ruled_out: set[Path] = set()
         self._marked: dict[Path, Any] = {}  # The columns of the latest batch.
         self._resized: dict[Path, Any] = {}  # Those of the last batch that was cut or padded.
-        self._checksum = 0  # Of the arrays of that batch.
+        self._data: list[Any] = []  # What tells the arrays of that batch from others.
         self._lengths = collections.defaultdict[Path, set[int]](set)  # That each column has had.
 
     def mark(self, batch: PyTree, rows: int) -> PyTree:
@@ -70,12 +71,11 @@ class ColumnFinder:
         """Call it before the marked `batch` is resized. Raises for a list that seems constant."""
         if not self._marked:
             return
-        arrays = (x for x in jax.tree.leaves(batch) if isinstance(x, np.ndarray))
-        checksum = zlib.crc32(b"".join(x.flat[:_SAMPLED_NUMBERS].tobytes() for x in arrays))
-        for path, value in self._marked.items() if checksum != self._checksum else ():
+        data = [_fingerprint(leaf) for leaf in jax.tree.leaves(batch) if has_rows(leaf)]
+        for path, value in self._marked.items() if data != self._data else ():
             if _is_constant(value, self._resized.get(path)):
                 raise _no_column(path, "is the same in batches of other data")
-        self._resized, self._checksum, self._marked = self._marked, checksum, {}
+        self._resized, self._data, self._marked = self._marked, data, {}
         for path, value in self._resized.items():
             is_named_so = _CONSTANT_NAME.fullmatch(path_text(path))
             if is_named_so and len(self._lengths[path]) == 1 and _is_constant(value, value):
@@ -109,6 +109,13 @@ def entry_count(value: Any) -> int | None:
         return len(value) if value.ndim else None
     has_entries = isinstance(value, Sequence) and not isinstance(value, (str, bytes, bytearray))
     return len(value) if has_entries else None
+
+
+def _fingerprint(array: Any) -> Hashable:
+    """A JAX array is not read, since that would wait for the step. It equals only itself."""
+    if isinstance(array, np.ndarray):
+        return zlib.crc32(array.flat[:_SAMPLED_NUMBERS].tobytes())
+    return id(weak := weakref.ref(array)), weak  # Python reuses a live array's weak reference.
 
 
 def _is_constant(value: Any, earlier: Any) -> bool:

@@ -95,7 +95,7 @@ def load(
         if like is None:
             flat, selection = _select_by_name(matcher, only, skip)
         else:
-            flat = flatten_stored(like, refuses_static=False)
+            flat = flatten_stored(like)
             selection = select_tensors(flat, matcher, only, skip)
         return _read(flat, selection, to, f"Loading {shown(path.name)}" if progress else None)
 
@@ -117,7 +117,7 @@ def _select_by_name(
             dtype = canonical_dtype(cast_for(tensor.dtype, matcher.cast, tensor.dtype))
             like[name] = abstract(tensor.shape, dtype)
             selection.sources[index] = Source.whole(tensor, dtype)
-    return flatten_stored(like, refuses_static=False), selection
+    return flatten_stored(like), selection
 
 
 def _read(like: Flat, selection: Selection, to: Target | None, label: str | None) -> PyTree:

@@ -23,6 +23,7 @@ from .._tree import (
     has_shape,
     hidden_arrays,
     hiders,
+    is_data,
     leaf_paths,
     with_every_path,
 )
@@ -47,16 +48,25 @@ def _is_noted_type(kind: type) -> bool:
     return issubclass(kind, Number) and not issubclass(kind, np.generic)  # float64 is a float too.
 
 
-def flatten_stored(tree: PyTree, refuses_static: bool) -> Flat:
-    """The leaves of `tree`, also from containers that hold only numbers."""
+def flatten_stored(tree: PyTree, is_saved: bool = False) -> Flat:
+    """The leaves of `tree`, also from containers that hold only numbers.
+
+    The static fields of a tree that `is_saved` must hold no array and no counter.
+    """
     return flatten(
-        tree, wanted=lambda leaf: has_shape(leaf) or is_noted(leaf), refuses_static=refuses_static
+        tree,
+        wanted=lambda leaf: has_shape(leaf) or is_noted(leaf),
+        not_static=(lambda part: is_data(part) or _is_counter(part)) if is_saved else None,
     )
+
+
+def _is_counter(part: object) -> bool:
+    return isinstance(part, IterationCounter)
 
 
 def hidden_state(leaves: Sequence[Any]) -> dict[int, Problem]:
     """A problem for each leaf that hides arrays or counters, which a file would lack."""
-    found = hiders(leaves, lambda part: isinstance(part, IterationCounter))
+    found = hiders(leaves, _is_counter)
     others = [index for index in found if not is_noted(leaves[index])]
     return dict.fromkeys(others, _HIDES_COUNTER) | hidden_arrays(leaves)
 

@@ -78,7 +78,7 @@ def save(
     """
     path, is_folder = _destination(os.fspath(path), is_sharded=max_shard_size is not None)
     shard_bytes, metadata = _shard_bytes(max_shard_size), _checked_metadata(metadata)
-    flat = flatten_stored(tree, refuses_static=True)
+    flat = flatten_stored(tree, is_saved=True)
     outputs, notes = plan_outputs(flat, NameTable(names), as_cast(dtype))
     if not (outputs or notes.numbers) and (flat.leaves or metadata or is_folder):
         raise TypeError(

@@ -10,6 +10,7 @@ import gc
 import inspect
 import itertools
 import linecache
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
@@ -54,13 +55,15 @@ def expression_at(code: CodeType, offset: int) -> str:
 
 
 def is_calling(frame: FrameType, *names: str) -> bool:
-    """Whether `frame` calls one of these built-ins. With no source: whether its code names one."""
-    if frame.f_code.co_code[frame.f_lasti] == dis.opmap["GET_ITER"]:  # A `for` calls nothing.
+    """Whether `frame` is in a call, on a line that calls one of `names`.
+
+    With no source, it is enough that the frame's code has such a name.
+    """
+    code = frame.f_code
+    if code.co_code[frame.f_lasti] == dis.opmap["GET_ITER"]:  # A `for` calls nothing.
         return False
-    expression = expression_at(frame.f_code, frame.f_lasti)
-    if not expression:
-        return not set(names).isdisjoint(frame.f_code.co_names)
-    return expression.partition("(")[0].rpartition(".")[2] in names
+    line = linecache.getline(code.co_filename, frame.f_lineno)
+    return not set(names).isdisjoint(re.findall(r"(\w+)\(", line) if line else code.co_names)
 
 
 def callee_of(frame: FrameType) -> Any:

@@ -87,7 +87,7 @@ class Policy:
         Raises:
             ValueError: Lists every leaf whose device is absent or whose shape does not divide.
         """
-        flat = flatten(tree, refuses_static=False)
+        flat = flatten(tree, not_static=None)
         shardings, problems = resolve(self, flat.tree, list(map(placeable, flat.leaves)))
         raise_leaf_errors(flat.tree, problems)
         return flat.rebuild(shardings)

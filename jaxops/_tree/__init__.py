@@ -30,7 +30,7 @@ in the static fields of a pytree.
 
 from .flat import Flat, every_path, flatten, same_arrays, with_every_path
 from .foreign import dtype_of, gpu_of, is_foreign, library_of, read_on_host, view_on_gpu
-from .hidden import HIDES_ARRAYS, hidden_arrays, hiders, hides_arrays
+from .hidden import HIDES_ARRAYS, hidden_arrays, hiders, hides_arrays, is_data
 from .leaves import (
     PyTree,
     as_native,
@@ -73,6 +73,7 @@ __all__ = [
     "hides_arrays",
     "holds_numbers",
     "is_array",
+    "is_data",
     "is_foreign",
     "is_key",
     "is_narrowed",

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from . import foreign
+from .hidden import is_data
 from .leaves import PyTree, grouped, has_shape, leaf_paths, native_leaves
 from .nodes import Container
 from .wrapping import Predicate, unwrapped, wrap
@@ -35,17 +36,17 @@ def flatten(
     convert: Callable[[Any], Any] | None = None,
     *,
     wanted: Predicate = has_shape,
-    refuses_static: bool = True,
+    not_static: Predicate | None = is_data,
 ) -> Flat:
     """The leaves of any tree, also from each container that holds a `wanted` one.
 
     `convert` is applied to each foreign array, as in `native_leaves`.
 
     Raises:
-        ValueError: If the tree contains itself or is nested too deeply or, with `refuses_static`,
-            has an array in a static field.
+        ValueError: If the tree contains itself or is nested too deeply, or if a static field holds
+            something that must be `not_static`.
     """
-    plain, found = wrap(tree, wanted, refuses_static)
+    plain, found = wrap(tree, wanted, not_static)
     leaves, structure = jax.tree_util.tree_flatten(plain)
     if convert and any(map(foreign.may_be_foreign, found.leaf_kinds)):
         leaves = native_leaves(plain, convert)

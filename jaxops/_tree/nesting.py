@@ -69,13 +69,19 @@ def survey(tree: Any, ends: Any = ()) -> Survey:
                 level += parts[0]
                 if len(level) > count:
                     parents[id(node)] = node
-                if parts[1] is not None and type(node) is not Container:
-                    statics.append((node, parts[1]))
+                static = _attributes(node) if type(node) is Container else parts[1]
+                if static is not None:
+                    statics.append((node, static))
         has_repeats = has_repeats or not seen.keys().isdisjoint(parents)
         if not level:
             return Survey(kinds, leaf_kinds, has_repeats, statics)
         seen |= parents
     raise TooDeep
+
+
+def _attributes(node: Container) -> object:
+    """Of all that our layouts hold, only a mapping's attributes are the user's."""
+    return getattr(node.layout, "attributes", None) or None
 
 
 def is_node(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from .containers import is_container, take_apart
-from .hidden import hides_arrays, refuse_static_arrays
+from .hidden import hides_arrays, refuse_static
 from .leaves import PyTree, has_shape
 from .nesting import MAX_DEPTH, Survey, TooDeep, is_node, nesting_error, one_level, survey
 from .nodes import Container
@@ -49,12 +49,12 @@ def wrapped(tree: PyTree, static: Predicate | None = None) -> PyTree:
 
 
 def wrap(
-    tree: PyTree, wanted: Predicate = has_shape, refuses_static: bool = False
+    tree: PyTree, wanted: Predicate = has_shape, not_static: Predicate | None = None
 ) -> tuple[PyTree, Survey]:
     """`wrapped(tree)`, and what it is made of apart from the marks of its ties."""
     plain, found = _open(tree, wanted)
-    if refuses_static and found.statics:
-        refuse_static_arrays(plain, found.statics)
+    if not_static and found.statics:
+        refuse_static(plain, found.statics, not_static)
     if found.has_repeats and any(map(has_identity, found.kinds)):
         plain = mark_ties(plain)
     return plain, found

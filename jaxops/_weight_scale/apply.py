@@ -75,7 +75,7 @@ def apply_weight_scale(
     """
     rule = make_rule(INT64_MAX if stepsize is None else stepsize, upper_bound_iter, scale)
     number = as_integer(iteration, "iteration")
-    flat = flatten(weights, refuses_static=False)
+    flat = flatten(weights, not_static=None)
     values = _with_floats_as_arrays(flat.tree, native_leaves(flat.tree))
     floating = [x if is_weight(x) else None for x in values]
     coarse = coarse_weights(floating, rule.scale, NEAREST_KEEPS_PACE)

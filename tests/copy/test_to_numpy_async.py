@@ -1,8 +1,9 @@
 """`to_numpy_async` gives what `to_numpy` gives, whatever then becomes of the source."""
 
 import os
+import subprocess
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -123,8 +124,10 @@ def test_a_forked_child_gets_a_thread_of_its_own():
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
-def test_it_works_once_python_takes_no_more_background_work(monkeypatch):
-    """So it is in an `atexit` handler, or in a thread that outlives the main one."""
-    monkeypatch.setattr(readback, "_reader", ThreadPoolExecutor(1))
-    readback._reader.shutdown()
-    assert to_numpy_async(jnp.arange(2)).result().tolist() == [0, 1]
+def test_it_works_once_python_takes_no_more_background_work():
+    script = """
+import atexit, jax, jaxops
+array = jax.numpy.arange(2)
+atexit.register(lambda: print(jaxops.to_numpy_async(array).result()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0 1]\n"

@@ -53,7 +53,8 @@ CHUNKERS = {
 
 
 @pytest.mark.parametrize(
-    ("how", "size"), [*itertools.product(CHUNKERS, [1, 2, 3, 4]), ("islice", 9), ("zip", 9)]
+    ("how", "size"),
+    [*itertools.product(CHUNKERS, [1, 2, 3, 4]), ("islice", 9), ("zip", 9), ("enumerate", 9)],
 )
 def test_a_loop_until_the_chunk_is_empty_raises_and_its_remedy_ends(how, size):
     def read(batches):

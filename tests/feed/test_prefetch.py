@@ -472,8 +472,9 @@ def test_a_list_is_no_column_because_a_short_batch_has_as_many_rows(remainder, s
 
 @pytest.mark.parametrize("remainder", ["pad", "drop"])
 @pytest.mark.parametrize(("rows", "evidence"), [(5, "the same in"), (8, "5 entries for 8 rows")])
-def test_a_constant_that_was_taken_for_a_column_is_refused(remainder, rows, evidence, split):
-    loader = [{"x": x, "kinds": list("abcde")} for x in (np.zeros(5), np.ones(rows))]
+@pytest.mark.parametrize("xp", [np, jax.numpy])
+def test_a_constant_that_was_taken_for_a_column_is_refused(remainder, rows, evidence, xp, split):
+    loader = [{"x": x, "kinds": list("abcde")} for x in (xp.zeros(5), xp.ones(rows))]
     with pytest.raises(ValueError, match=f'"kinds" had one entry a row.* {evidence}'):
         list(prefetch(loader, split, remainder=remainder))
     assert len(list(prefetch(loader[:1] * 2, split, remainder=remainder))) == 2

@@ -78,6 +78,14 @@ def test_a_counter_that_an_object_hides_is_refused(path, hide):
     assert load(path, like=state, skip="loop")["loop"] is state["loop"]
 
 
+@pytest.mark.parametrize("make", [Tied, lambda: type("Run", (dict,), {})(w=ONES)])
+def test_a_counter_in_a_static_attribute_is_refused(path, make):
+    state = {"run": make()}
+    state["run"].counter = IterationCounter(5)
+    with pytest.raises(ValueError, match=r"(Tied|Run) at run has .* a counter in a static field"):
+        save(path, state)
+
+
 def test_a_step_may_be_a_number_on_one_side_and_an_array_on_the_other(path):
     save(path, {"step": jnp.int32(7)})
     assert load(path, like={"step": 0})["step"] == 7

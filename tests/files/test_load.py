@@ -27,7 +27,7 @@ from weight_files import (
 
 import jaxops
 from jaxops import load, save
-from jaxops._files import loading, tensor
+from jaxops._files import tensor
 from jaxops._transfer import fill
 from jaxops._transfer.pool import POOL
 
@@ -292,11 +292,6 @@ def test_the_result_owes_nothing_to_the_file(path, link, pin):
     assert loaded["large"].sharding.memory_kind == ("pinned_host" if pin else "device")
 
 
-def after_the_headers(monkeypatch, action):
-    upload = loading.upload
-    monkeypatch.setattr(loading, "upload", lambda groups: [action(), upload(groups)][1])
-
-
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
 def test_large_tensors_are_read_and_rounded_without_python(path, link, reads, dtype):
     ties = np.arange(2**16, dtype=np.uint32)[:, None] << 16 | np.uint32(
@@ -329,13 +324,12 @@ def test_large_shards_are_right_with_and_without_the_c_module(
     assert_same_bits(loaded["w"], weights.astype(jnp.bfloat16))
 
 
-def test_a_file_that_shrinks_is_an_error_and_the_next_load_works(path, link, monkeypatch):
+def test_a_file_that_shrinks_is_an_error_and_the_next_load_works(path, link):
     tensors = {f"w{number}": random_bits((2 * MIB,), np.uint8, number) for number in range(4)}
     write(path, tensors)
-    with monkeypatch.context() as patch:
-        after_the_headers(patch, lambda: os.truncate(path, 3 * MIB))
-        with pytest.raises(OSError, match=r"model.safetensors shrank while 'w\d' was being read"):
-            load(path, link)
+    shrinks = jaxops.Policy(default=lambda *_: os.truncate(path, 3 * MIB) or link)
+    with pytest.raises(OSError, match=r"model.safetensors shrank while 'w\d' was being read"):
+        load(path, shrinks)  # A policy is asked after the headers are read, and before the tensors.
     assert_same_bits(load(write(path, tensors), link), tensors)
 
 
@@ -358,11 +352,12 @@ def test_short_reads_are_continued(path, monkeypatch):
     assert_same_bits(load(write(path, tensors)), tensors)
 
 
-def test_a_file_that_is_saved_over_during_a_load_gives_the_old_weights(path, monkeypatch):
+def test_a_file_that_is_saved_over_during_a_load_gives_the_old_weights(path):
     old = {name: np.zeros(MIB, np.uint8) for name in "ab"}
     write(path, old)
-    after_the_headers(monkeypatch, lambda: save(path, {"c": np.ones(3 * MIB, np.uint8)}))
-    assert_same_bits(load(path), old)
+    saves_over = jaxops.Policy(default=lambda *_: save(path, {"c": np.ones(3 * MIB, np.uint8)}))
+    assert_same_bits(load(path, saves_over), old)
+    assert list(load(path)) == ["c"]
 
 
 def test_load_is_an_explicit_transfer_and_works_under_a_trace(path):

@@ -112,7 +112,7 @@ def test_an_array_in_a_static_field_is_refused_by_name(hold, tmp_path):
     executor = jaxops.ParallelExecutor(lambda state, batch: (state, {}))
     uses = [lambda x: next(jaxops.prefetch([x])), lambda x: jaxops.save(tmp_path, x)]
     for call in *CALLS, *uses, executor.place, lambda x: executor.run((), x):
-        with pytest.raises(ValueError, match="Graph at in/value/0 has an array in a static field"):
+        with pytest.raises(ValueError, match=r"Graph at in/value/0 has an array .* static field"):
             call(tree)
 
 
