@@ -3,22 +3,23 @@
 optax calls `jit` on whole trees, which would tie every leaf to every other.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from .._jax.compat import open_jaxpr
 from .._tree import size_of
 from .graph import Atom, Graph, bodies, bytes_of, line_of, type_of
-from .rows import rows_taken
-from .writer import Writer, integer, look_up, on_device
+from .rows import has_plain_rows, rows_taken
+from .stacks import StackWriter
+from .writer import integer, look_up, on_device
 
 _CUSTOM_CALLS = "custom_jvp_call", "custom_vjp_call"
 _CHECKPOINT = "<checkpoint>"
+_CHUNKS_IN_A_SCAN = 8  # A chunk's rows have at most this share of `Limits.scan`.
 _MOST_CHUNKS = 2048  # A longer loop runs whole: unrolling it would take minutes.
 
 
@@ -54,12 +55,11 @@ def is_checkpointed(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "remat2" or any(scope.name == _CHECKPOINT for scope in scopes)
 
 
-class _Flattener(Writer):
+class _Flattener(StackWriter):
     def __init__(self, limits: Limits) -> None:
         super().__init__()
         self.limits = limits
         self.constants: dict[Var, Any] = {}
-        self.stacked: set[Var] = set()
         self._has_lines: dict[Any, bool] = {}
 
     def graph(self, inputs: list[Var], outputs: list[Atom]) -> Graph:
@@ -98,7 +98,12 @@ class _Flattener(Writer):
             return inputs
         if name == "slice" and (rows := rows_taken(equation)):
             return [self.rows(inputs[0], rows)]
+        if name == "reshape" and (merged := self.merged(equation, inputs[0])):
+            return [merged]
         atoms = [*inputs, *equation.outvars]
+        is_by_rows = name in ("stack", "unstack", "split") and params["axis"] == 0
+        if is_by_rows and bytes_of(atoms) > self.limits.scan / _CHUNKS_IN_A_SCAN:
+            return self._restack(equation, inputs)
         if name in _CUSTOM_CALLS and bytes_of(atoms) > self.limits.custom_derivative:
             return self.inline(params["call_jaxpr"], inputs, scope)
         if name == "scan" and bytes_of(atoms) > self.limits.scan:
@@ -108,6 +113,18 @@ class _Flattener(Writer):
         if name == "remat2":
             return self._add_with_narrow_results(equation, inputs)
         return self.add(equation, inputs)
+
+    def _restack(self, equation: JaxprEqn, inputs: list[Atom]) -> list[Atom]:
+        """Write `stack`, `unstack` or `split` in terms of rows."""
+        name = equation.primitive.name
+        if name == "stack":
+            return [self.stack(list(map(self.as_row, inputs)))]
+        sizes = list(map(int, equation.params.get("sizes", [1] * len(equation.outvars))))
+        if not all(sizes) or not has_plain_rows(type_of(inputs[0])):
+            return self.add(equation, inputs)
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        parts = [self.rows(inputs[0], range(*edge)) for edge in edges]
+        return parts if name == "split" else list(map(self.from_row, parts))
 
     def _add_with_narrow_results(self, equation: JaxprEqn, inputs: list[Atom]) -> list[Atom]:
         """Widen a checkpoint's results outside it, so that its gradients wait in bfloat16."""
@@ -136,23 +153,19 @@ class _Flattener(Writer):
         count = 1
         if length and bytes_of(inputs[:first_x]) <= self.limits.scan / 2:
             # A power of two, so that the chunks of the forward and backward passes nest.
-            rows = self.limits.scan / 8 * length / max(bytes_of([*xs, *ys]), 1)
+            rows = self.limits.scan / _CHUNKS_IN_A_SCAN * length / max(bytes_of([*xs, *ys]), 1)
             count = 2 ** int(math.log2(max(rows, 1)))
         chunks = [range(start, min(start + count, length)) for start in range(0, length, count)]
         if not 0 < len(chunks) <= _MOST_CHUNKS:
             return self.add(equation, inputs)
         parts: dict[range, list[Atom]] = {}
         for chunk in reversed(chunks) if equation.params["reverse"] else chunks:
-            taken = [self.rows(x, chunk) for x in xs]
+            taken = [self.rows(x, chunk, is_stack=True) for x in xs]
             if count == 1:
-                arguments = [
-                    *constants,
-                    *carry,
-                    *(self.apply(lax.squeeze, [x], (0,)) for x in taken),
-                ]
+                arguments = [*constants, *carry, *map(self.from_row, taken)]
                 results = self.inline(equation.params["jaxpr"], arguments, origin.name_stack)
                 self.origin = origin
-                results[carried:] = [self.apply(_as_row, [y]) for y in results[carried:]]
+                results[carried:] = map(self.as_row, results[carried:])
             else:
                 types = [type_of(var) for var in equation.outvars]
                 types[carried:] = [
@@ -161,18 +174,13 @@ class _Flattener(Writer):
                 shorter = equation.replace(params=equation.params | {"length": len(chunk)})
                 results = self.add(shorter, [*constants, *carry, *taken], types)
             carry, parts[chunk] = results[:carried], results[carried:]
-        stacks = [self.join([parts[chunk][n] for chunk in chunks]) for n in range(len(ys))]
-        self.stacked.update(atom for atom in [*xs, *stacks] if isinstance(atom, Var))
+        stacks = [self.stack([parts[chunk][n] for chunk in chunks]) for n in range(len(ys))]
         return [*carry, *stacks]
 
 
 def _count_whole(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
     """How many of a scan's values its body sees whole. JAX's versions record that differently."""
     return sum(type_of(a).ndim == type_of(b).ndim for a, b in zip(outer, inner, strict=True))
-
-
-def _as_row(array: jax.Array) -> jax.Array:
-    return lax.expand_dims(array, (0,))
 
 
 def _widens(equation: JaxprEqn) -> bool:

@@ -60,8 +60,18 @@ class Stage:
         """Its outputs, given at least its inputs."""
         names = core.DebugInfo("jaxops", "stage", None, None)
         jaxpr = Jaxpr((), self.inputs, self.outputs, self.equations, debug_info=names)
-        results = core.jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))(*(values[var] for var in self.inputs))
+        inputs = [_on_mesh(values[var], type_of(var)) for var in self.inputs]
+        results = core.jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))(*inputs)
         return dict(zip(self.outputs, results, strict=True))
+
+
+def _on_mesh(array: jax.Array, type_: Any) -> jax.Array:
+    """A stage may start in a part of a step that sees Explicit axes as Auto, as in `auto_axes`."""
+    mesh, given = type_.sharding.mesh, jax.typeof(array).sharding.mesh
+    if mesh.empty or given.empty or given.explicit_axes == mesh.explicit_axes:
+        return array
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.reshard(array, type_.sharding)
 
 
 def type_of(atom: Atom) -> Any:

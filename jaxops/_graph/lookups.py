@@ -7,7 +7,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from .graph import Atom, type_of
-from .writer import Writer, integer
+from .writer import Writer, explicit_sharding, integer
 
 
 def looks_up_rows(equation: JaxprEqn) -> bool:
@@ -59,8 +59,7 @@ def add_to(
 def _has_plain_indices(equation: JaxprEqn) -> bool:
     indices = type_of(equation.invars[1])
     is_batched = equation.params["dimension_numbers"].operand_batching_dims
-    is_typed = any(type_of(atom).sharding.mesh.explicit_axes for atom in equation.invars)
-    return indices.dtype.name in ("int32", "int64") and not is_batched and not is_typed
+    return indices.dtype.name in ("int32", "int64") and not is_batched
 
 
 def _shift(indices: jax.Array, start: jax.Array) -> jax.Array:
@@ -69,5 +68,8 @@ def _shift(indices: jax.Array, start: jax.Array) -> jax.Array:
 
 def _choose(indices: jax.Array, start: jax.Array, later: jax.Array, found: jax.Array) -> jax.Array:
     is_later = lax.ge(indices, lax.convert_element_type(start, indices.dtype))
-    mask = lax.broadcast_in_dim(lax.squeeze(is_later, (-1,)), found.shape, range(indices.ndim - 1))
+    axes, sharding = range(indices.ndim - 1), explicit_sharding(jax.typeof(found))
+    mask = lax.broadcast_in_dim(
+        lax.squeeze(is_later, (-1,)), found.shape, axes, out_sharding=sharding
+    )
     return lax.select(mask, later, found)

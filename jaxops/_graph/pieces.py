@@ -20,8 +20,16 @@ from .._tree import is_key, size_of
 from .graph import Atom, Graph, type_of, variables
 from .groups import Groups
 from .lookups import add_to, adds_to_rows, look_up_in, looks_up_rows
-from .rows import REDUCTIONS, row_operands, rows_filled, rows_taken, runs_of_rows, with_row_count
-from .writer import Writer, look_up
+from .rows import (
+    REDUCTIONS,
+    has_plain_rows,
+    row_operands,
+    rows_filled,
+    rows_taken,
+    runs_of_rows,
+    with_row_count,
+)
+from .writer import Writer, explicit_sharding, look_up
 
 _Parts = list[tuple[range, Atom]]
 
@@ -80,7 +88,8 @@ def _choose_runs(
     edges: dict[Var, list[int]] = collections.defaultdict(list)
     for equation in graph.equations:
         if (positions := row_operands(equation)) is not None:
-            groups.join([*equation.outvars, *variables(equation.invars[n] for n in positions)])
+            arrays = variables(equation.invars[n] for n in positions)
+            groups.join([*equation.outvars, *(var for var in arrays if not is_key(type_of(var)))])
         elif adds_to_rows(equation):
             groups.join([*equation.outvars, *variables(equation.invars[:1])])
         elif (rows := rows_taken(equation)) and isinstance(equation.invars[0], Var):
@@ -98,7 +107,7 @@ def _choose_runs(
         is_on_host = not on_host.isdisjoint(group)
         if not is_on_host:  # Or a scan over a batch would cut every activation.
             group = [var for var in group if var in graph.stacked and var in joined]
-        if not group or any(var in uncut or not _has_plain_rows(var) for var in group):
+        if not group or any(var in uncut or not has_plain_rows(type_of(var)) for var in group):
             continue
         count = type_of(group[0]).shape[0]
         row_bytes = max(size_of(type_of(var)) for var in group) / count if is_on_host else 0
@@ -106,14 +115,6 @@ def _choose_runs(
         if len(runs := runs_of_rows(demanded, row_bytes, piece_bytes)) > 1:
             chosen |= dict.fromkeys(group, runs)
     return chosen
-
-
-def _has_plain_rows(var: Var) -> bool:
-    """Whether it has rows, and every device has a part of each."""
-    type_ = type_of(var)
-    return (
-        bool(type_.ndim and type_.size) and not is_key(type_) and not any(type_.sharding.spec[:1])
-    )
 
 
 def _piece_type(atom: Atom, rows: range) -> Any:
@@ -270,8 +271,7 @@ def _overlap(rows: range, held: range) -> range:
 
 
 def _fill(value: jax.Array, type_: jax.ShapeDtypeStruct) -> jax.Array:
-    sharding = type_.sharding if type_.sharding.mesh.explicit_axes else None
-    return lax.broadcast_in_dim(value, type_.shape, (), out_sharding=sharding)
+    return lax.broadcast_in_dim(value, type_.shape, (), out_sharding=explicit_sharding(type_))
 
 
 def _copy(array: jax.Array) -> jax.Array:

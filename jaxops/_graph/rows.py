@@ -3,10 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
+from .._tree import is_key
 from .graph import type_of
 
 ELEMENTWISE = frozenset(
@@ -51,8 +53,26 @@ def row_operands(equation: JaxprEqn) -> list[int] | None:
         or (name == "transpose" and params["permutation"][0] == 0)
         or (name == "squeeze" and 0 not in params["dimensions"])
         or (name == "reshape" and params["dimensions"] is None)
+        or (name == "dot_general" and all(a[:1] == (0,) for a in params["dimension_numbers"][1]))
+        or (name == "random_bits" and _has_own_bits(type_of(equation.invars[0])))
     )
     return alike if keeps_rows and alike else None
+
+
+def has_plain_rows(type_: Any) -> bool:
+    """Whether an array has rows, and every device has a part of each."""
+    has_rows = bool(getattr(type_, "ndim", 0) and type_.size)
+    return has_rows and not is_key(type_) and not any(type_.sharding.spec[:1])
+
+
+def only_reshapes(equation: JaxprEqn) -> bool:
+    """Whether its result has the elements of its operand, in the same order."""
+    name, params = equation.primitive.name, equation.params
+    if name == "broadcast_in_dim":
+        axes = list(params["broadcast_dimensions"])
+        keeps_size = type_of(equation.invars[0]).size == type_of(equation.outvars[0]).size
+        return keeps_size and axes == sorted(axes)
+    return name == "squeeze" or (name == "reshape" and params["dimensions"] is None)
 
 
 def with_row_count(equation: JaxprEqn, count: int) -> JaxprEqn:
@@ -102,6 +122,11 @@ def rows_filled(equation: JaxprEqn) -> list[range] | None:
         if min(before, after) >= 0 and not between and not any(map(any, others)):
             return [range(before, before + type_of(equation.invars[0]).shape[0])]
     return None
+
+
+def _has_own_bits(keys: Any) -> bool:
+    """Whether each key's bits depend on that key alone. With rbg, all come from the first key."""
+    return str(keys.dtype) == "key<fry>"
 
 
 def _row_count(atom: object) -> int | None:

@@ -1,5 +1,6 @@
 """Write the equations of a new graph."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ class Writer:
         self.origin: Any = None
         self._traced: dict[Hashable, Any] = {}
         self._zeros: set[Var] = set()
+        self._makers: dict[Var, JaxprEqn] = {}
 
     def add(
         self, equation: JaxprEqn, inputs: Sequence[Atom], types: Sequence[Any] | None = None
@@ -37,9 +39,13 @@ class Writer:
         self.equations.append(
             equation.replace(invars=list(inputs), outvars=outputs, source_info=source)
         )
+        self._makers.update(dict.fromkeys(outputs, self.equations[-1]))
         if name in _KEEP_ZEROS and self.is_zero(inputs[0]):
             self._zeros.update(outputs)
         return list(outputs)
+
+    def maker(self, atom: Atom) -> JaxprEqn | None:
+        return self._makers.get(atom) if isinstance(atom, Var) else None
 
     def is_zero(self, atom: Atom) -> bool:
         if isinstance(atom, Literal):
@@ -51,7 +57,9 @@ class Writer:
         types = tuple(map(type_of, inputs))
         key = function, types, static
         if key not in self._traced:
-            self._traced[key] = jax.make_jaxpr(lambda *xs: function(*xs, *static))(*types).jaxpr
+            with _on_mesh_of(types):
+                traced = jax.make_jaxpr(lambda *xs: function(*xs, *static))(*types)
+            self._traced[key] = traced.jaxpr
         jaxpr = self._traced[key]
         renamed = dict(zip(jaxpr.invars, inputs, strict=True))
         for equation in jaxpr.eqns:
@@ -83,6 +91,19 @@ def on_device(type_: Any) -> Any:
     if getattr(type_, "memory_space", None) == jax.memory.Space.Host:
         return type_.update(memory_space=jax.memory.Space.Device)
     return type_
+
+
+def explicit_sharding(type_: Any) -> Any:
+    """The `out_sharding` that gives a result this type."""
+    return type_.sharding if type_.sharding.mesh.explicit_axes else None
+
+
+def _on_mesh_of(types: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Parts of a step may see an Explicit mesh as Auto, as an embedding's lookup does."""
+    for type_ in types:
+        if type_.ndim and not type_.sharding.mesh.empty:
+            return jax.sharding.use_abstract_mesh(type_.sharding.mesh)
+    return contextlib.nullcontext()
 
 
 def _take_rows(array: jax.Array, start: jax.Array, count: int) -> jax.Array:

@@ -140,15 +140,18 @@ def _with_scalars_as_inputs(stage: Stage, positions: set[int]) -> Stage:
     """`stage`, with a new input for each of these positions among its literal scalars."""
     inputs, count = list(stage.inputs), 0
 
-    def replace(atom: Var | Literal) -> Var | Literal:
+    def replace(atom: Var | Literal, equation: JaxprEqn) -> Var | Literal:
         nonlocal count
         count += is_scalar(atom)
         if not is_scalar(atom) or count - 1 not in positions:
             return atom
-        inputs.append(Var(type_of(atom).update(weak_type=False)))
+        # A literal suits any mesh, but a variable must be on that of its equation.
+        mesh = type_of([*equation.outvars, atom][0]).sharding.mesh
+        whole = jax.NamedSharding(mesh, jax.P())
+        inputs.append(Var(type_of(atom).update(weak_type=False, sharding=whole)))
         return inputs[-1]
 
-    equations = [e.replace(invars=list(map(replace, e.invars))) for e in stage.equations]
+    equations = [e.replace(invars=[replace(a, e) for a in e.invars]) for e in stage.equations]
     return dataclasses.replace(stage, equations=equations, inputs=inputs)
 
 

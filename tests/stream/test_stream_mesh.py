@@ -67,6 +67,21 @@ def test_a_cond_on_a_mesh(request, kind):
     assert_close(*train(request.getfixturevalue(kind), False, optax.apply_if_finite(TX, 1)))
 
 
+def test_a_lookup_that_sees_an_explicit_mesh_as_auto(explicit_mesh):
+    def looked_up(table, batch):
+        return (table.at[batch].get(out_sharding=P("data")) ** 2).sum()
+
+    step, table = training_step(TX, looked_up), weights(words=2048)["embed"]
+    with jax.set_mesh(explicit_mesh):
+        batch = jaxops.place(np.arange(0, 2048, 128), P("data"))
+        placed = jaxops.place(table, P(None, "data"))
+        expected = jax.jit(step)(placed, TX.init(placed), batch)
+        params = jaxops.place(table, jaxops.pinned(P(None, "data")))
+        state = params, jaxops.stream(TX.init, to=jaxops.pinned())(params)
+        found = jaxops.stream(step, donate_argnums=(0, 1), device_memory=96 * KIB)(*state, batch)
+    assert_close(found, expected)
+
+
 def test_leaves_that_are_split_by_rows_or_not_placed(mesh):
     w = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
     split = jaxops.place(w, jaxops.pinned(jax.NamedSharding(mesh, P("data"))))

@@ -29,6 +29,12 @@ from streaming import (
 import jaxops
 from jaxops._stream import runner
 
+
+def matrices(params):
+    last_axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+    return jax.tree.map(lambda w: last_axes if w.ndim > 1 else None, params)
+
+
 BATCHES = [tokens(0), tokens(1)]
 # A large eps, or Adam would blow up the rounding of gradients that are nearly zero.
 ADAM = optax.adamw(1e-2, eps=1e-3)
@@ -41,7 +47,7 @@ OPTIMIZERS = {
     ),
     "lamb": optax.lamb(1e-2, eps=1e-3),
     "adafactor": optax.adafactor(1e-2, min_dim_size_to_factor=8),
-    "muon": optax.contrib.muon(1e-3, eps=1e-3, ns_steps=2),
+    "muon": optax.contrib.muon(1e-3, eps=1e-3, ns_steps=2, muon_weight_dimension_numbers=matrices),
     "noise": optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.sgd(0.1)),
     "accumulated": optax.MultiSteps(CLIPPED, 2),
 }
@@ -52,7 +58,7 @@ def check(tx, params, budget, loss=loss, batches=BATCHES, **options):
     return trains_as_under_jit(training_step(tx, loss), state, batches, budget, **options)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"adafactor", "muon"}))
 def test_any_optimizer(name):
     params = weights(words=64)
     state, _ = check(OPTIMIZERS[name], params, 100 * KIB, batches=[b % 64 for b in BATCHES])
@@ -69,9 +75,10 @@ def test_the_peak_is_a_fraction_of_the_state(stacked, checkpoint):
     assert report.memory.peak < size(state) / 5
 
 
-def test_no_stacked_leaf_is_whole_on_the_device():
+@pytest.mark.parametrize("name", ["adafactor", "muon"])
+def test_no_stacked_leaf_is_whole_on_the_device(name):
     params = weights(16, stacked=True, words=32)
-    _, report = check(ADAM, params, 64 * KIB, batches=[BATCHES[0] % 32])
+    _, report = check(OPTIMIZERS[name], params, 64 * KIB, batches=[BATCHES[0] % 32])
     assert report.memory.peak <= params["layers"]["up"].nbytes / 2
 
 
@@ -85,12 +92,34 @@ def test_a_vdot_of_stacked_leaves_keeps_them_in_pieces():
     check(optax.stateless(normalize), params, 64 * KIB, batches=[BATCHES[0] % 32])
 
 
-def test_stacked_layers_may_be_indexed_in_a_python_loop():
-    def indexed(params, batch):
-        layers = [jax.tree.map(lambda w, n=n: w[n], params["layers"]) for n in range(12)]
-        return loss(params | {"layers": layers}, batch)
+def scan(x, layers):
+    return jax.lax.scan(jax.checkpoint(lambda x, w: (x + jnp.tanh(x @ w), None)), x, layers)[0]
 
-    check(ADAM, weights(12, stacked=True, words=32), 64 * KIB, indexed, [BATCHES[0] % 32])
+
+USES_OF_A_STACK = {
+    "indexed": lambda x, w: functools.reduce(lambda x, n: jnp.tanh(x @ w[n]), range(12), x),
+    "unstacked": lambda x, w: functools.reduce(lambda x, w: jnp.tanh(x @ w), jnp.unstack(w), x),
+    "sliced": lambda x, w: scan(scan(x, w[:2]) / 2, w[2:]),
+    "split": lambda x, w: functools.reduce(scan, jnp.split(w, [1]), x),
+    "nested": lambda x, w: jax.lax.scan(
+        jax.checkpoint(lambda x, group: (scan(x, group), None)), x, w.reshape(2, 6, 64, 64)
+    )[0],
+    "merged with adapters": lambda x, w: scan(x, w + jnp.matmul(ADAPTER, ADAPTER.mT)),
+    "stacked in the step": lambda x, w: scan(x, jnp.stack(w)),
+}
+ADAPTER = np.linspace(-1, 1, 12 * 64, dtype=np.float32).reshape(12, 64, 1)
+
+
+@pytest.mark.parametrize("use", USES_OF_A_STACK)
+def test_a_stack_stays_in_pieces_however_it_is_used(use):
+    stack = np.random.default_rng(0).standard_normal((12, 64, 64), np.float32) / 8
+    check(
+        optax.sgd(0.1),
+        list(stack) if use == "stacked in the step" else stack,
+        stack.nbytes // 2,
+        lambda w, x: (USES_OF_A_STACK[use](x, w) ** 2).mean(),
+        [np.ones((2, 64), np.float32)],
+    )
 
 
 def test_a_large_leaf_is_updated_in_pieces():
