@@ -17,6 +17,7 @@ from .rows import has_plain_rows, rows_taken
 from .stacks import StackWriter
 from .writer import integer, look_up, on_device
 
+_CALLS = "jit", "closed_call", "eval_jaxpr"  # jax 0.11 calls a closed_call eval_jaxpr.
 _CUSTOM_CALLS = "custom_jvp_call", "custom_vjp_call"
 _CHECKPOINT = "<checkpoint>"
 _CHUNKS_IN_A_SCAN = 8  # A chunk's rows have at most this share of `Limits.scan`.
@@ -89,7 +90,7 @@ class _Flattener(StackWriter):
 
     def _write(self, equation: JaxprEqn, inputs: list[Atom]) -> list[Atom]:
         name, params, scope = equation.primitive.name, equation.params, self.origin.name_stack
-        if name in ("jit", "closed_call"):
+        if name in _CALLS:
             return self.inline(params.get("jaxpr") or params["call_jaxpr"], inputs, scope)
         if name == "cond" and isinstance(inputs[0], Literal):
             # `MultiSteps` has such a `cond`, unless it was given a reason to skip updates.
