@@ -132,4 +132,9 @@ def _snapshot(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.hasobject and hides_arrays(value.tolist()):
         return copy.deepcopy(value)
     is_mutable_record = dataclasses.is_dataclass(value) and type(value).__hash__ is None
-    return copy.copy(value) if is_mutable_record or isinstance(value, _REFILLABLE) else value
+    if not (is_mutable_record or isinstance(value, _REFILLABLE)):
+        return value
+    snapshot = copy.copy(value)
+    fields = getattr(snapshot, "__dict__", {})
+    fields |= {k: copy.copy(x) for k, x in fields.items() if isinstance(x, (list, dict, set))}
+    return snapshot

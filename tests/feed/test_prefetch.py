@@ -390,15 +390,15 @@ def test_a_buffer_is_copied_out_of_whatever_can_be_looked_into(pack, find):
 
 def test_a_refilled_record_without_arrays_is_a_snapshot():
     def loader():
-        row, tags, info = np.zeros(1, [("id", int)]), set(), types.SimpleNamespace()
+        row, tags, info = np.zeros(1, [("id", int)]), set(), types.SimpleNamespace(ids=[0])
         record = dataclasses.make_dataclass("Info", ["id"])(0)
         for n in range(3):
-            row["id"] = info.id = record.id = n
+            row["id"] = info.id = info.ids[0] = record.id = n
             tags.add(n)
             yield row[0], tags, info, record, np.ones(2)
 
     for n, (row, tags, info, record, _) in enumerate(list(prefetch(loader()))):
-        assert row["id"] == max(tags) == info.id == record.id == n
+        assert row["id"] == max(tags) == info.id == info.ids[0] == record.id == n
 
 
 def test_nnx_objects_in_a_batch_stay_shared():
