@@ -67,7 +67,7 @@ def load(
             `like`, and other tensors may go unused. A glob that matches nothing is an error.
         skip: A glob, or several. Leaves that it matches stay as they are in `like`. Their tensors,
             and those that it matches, may go unused. A tied leaf loads from its other paths.
-        progress: Whether to show a bar on a terminal if the load takes more than a second.
+        progress: Whether to show a bar, on a terminal or in a notebook, after a second.
 
     Raises:
         FileNotFoundError: If the file, or a shard, is missing.

@@ -60,7 +60,7 @@ def save(
             would be larger, numbered shards and their index. Its old shards are removed.
         metadata: Text to store in each header. In a folder, or beside numbers or ties,
             `"format"` is `"pt"` unless it is given, as transformers requires one.
-        progress: Whether to show a bar on a terminal if the save takes more than a second.
+        progress: Whether to show a bar, on a terminal or in a notebook, after a second.
 
     Raises:
         ValueError: Lists every leaf that cannot be saved, such as one that does not suit its rule,

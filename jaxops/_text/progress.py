@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1
@@ -14,7 +15,7 @@ def progress_bar(
     label: str | None, total: int, in_bytes: bool = True
 ) -> Iterator[Callable[[float], None]]:
     """Gives a function to which any thread reports work, out of `total`. No label, no bar."""
-    if label is None or not (sys.stderr and sys.stderr.isatty()):
+    if label is None or not (_in_a_notebook() or (sys.stderr and sys.stderr.isatty())):
         yield lambda nbytes: None
         return
     counts: list[float] = []
@@ -40,7 +41,7 @@ def _draw(
         return
     from rich import console, progress  # Only now, as importing it would slow a quick load.
 
-    with progress.Progress(
+    bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.DownloadColumn(binary_units=True) if in_bytes else progress.TaskProgressColumn(),
@@ -49,7 +50,24 @@ def _draw(
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task(label, total=total, completed=int(min(sum(counts), total)))
+    )
+    task = bar.add_task(label, total=total, completed=int(min(sum(counts), total)))
+    with _cell_output(bar) if _in_a_notebook() else bar as shown:
         while not finished.wait(_REDRAW_SECONDS):
             bar.update(task, completed=min(sum(counts), total))
+            if shown is not bar:
+                shown.update(bar)
+
+
+def _in_a_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel.")
+
+
+@contextlib.contextmanager
+def _cell_output(bar: object) -> Iterator[Any]:
+    """An output that can be redrawn. rich's own would need ipywidgets."""
+    output = sys.modules["IPython.display"].display(bar, display_id=True)
+    try:
+        yield output
+    finally:
+        output.update({}, raw=True)
