@@ -17,6 +17,9 @@ They run the step exactly once a call.
             return Report(memory=Memory(...), advice=[Finding("no-checkpoint", ...)])
 
 All but `audited_by` are optional, and do next to nothing in a call that nobody watches.
+
+A step that keeps its results through Ctrl-C also has a method `_keeping_results(function)`. `watch`
+runs each call inside it, since Ctrl-C could otherwise come while `watch` has the only results.
 """
 
 import inspect

@@ -16,7 +16,7 @@ from .._placement import Target, placements_in
 from .._report import Report, audited_by, doing, note_arguments, note_compile
 from .._tree import PyTree
 from .arguments import Arguments, Parameters
-from .interrupts import HeldInterrupt, hand_back
+from .interrupts import Guard, guarded
 from .plan import Plan, Shared
 
 
@@ -113,29 +113,24 @@ class Streamed:
 
     @audited_by("_audit")
     def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
+        return guarded(functools.partial(self._call, args, kwargs))
+
+    def _keeping_results(self, wrapper: Callable[[], PyTree]) -> PyTree:
+        """Run code that calls this step and returns its results, as `_report.hook` describes."""
+        return guarded(lambda _: wrapper())
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], guard: Guard) -> PyTree:
         arguments = self._take(args, kwargs)
         note_arguments(arguments.traced, arguments.static)
         if (plan := self._plans.get(arguments.key)) is None or plan not in self._called:
             note_compile()
         leaves = arguments.concrete_leaves()
-        interrupt, results = HeldInterrupt(), None
-        try:
-            with self._lock, doing("device"), jax.disable_jit(False):
-                if plan is None or not plan.still_fits():
-                    plan = self._plans[arguments.key] = Plan(self._shared, arguments)
-                self._called.add(plan)
-                run = plan.prepare(arguments, leaves)
-                interrupt.hold()
-                results = run()
-                tree = plan.trace.rebuild(results)
-            interrupt.release()
-        except BaseException:
-            if plan is None or results is None:
-                interrupt.release()
-                raise
-            if hand_back(plan.trace, arguments.leaves, results):
-                raise
-        return tree
+        with self._lock, doing("device"), jax.disable_jit(False):
+            if plan is None or not plan.still_fits():
+                plan = self._plans[arguments.key] = Plan(self._shared, arguments)
+            self._called.add(plan)
+            results = guard.run(plan.prepare(arguments, leaves), plan.trace, arguments.leaves)
+            return plan.trace.rebuild(results)
 
     def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if is_transformed():

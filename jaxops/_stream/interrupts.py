@@ -4,57 +4,86 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 
 from .._jax.handles import refill
 from .tracing import Trace
 
+Result = TypeVar("Result")
+
 _SECONDS_TO_STORE = 0.25  # For a caller to store the results that it was given.
 _postponed: list[object] = []
+_this_thread = threading.local()
 
 
-class HeldInterrupt:
-    """Holds Ctrl-C back while a step overwrites its state."""
+class Guard:
+    """Holds Ctrl-C back from when a step starts to overwrite its state."""
 
     def __init__(self) -> None:
         self._handler: Any = None
         self._signals: list[tuple[int, Any]] = []
-        for ticket in _postponed[:1]:  # A loop has come round before the timer.
-            _interrupt_again(ticket)
+        self._step: tuple[Trace, Sequence[Any], Sequence[jax.Array]] | None = None
 
-    def hold(self) -> None:
+    def run(
+        self, step: Callable[[], list[jax.Array]], trace: Trace, leaves: Sequence[Any]
+    ) -> list[jax.Array]:
+        """The results of `step`, which was given `leaves`."""
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main and callable(handler := signal.getsignal(signal.SIGINT)):
+        if is_main and not self._handler and callable(handler := signal.getsignal(signal.SIGINT)):
             self._handler = handler
             signal.signal(signal.SIGINT, lambda *received: self._signals.append(received))
+        results = step()
+        self._step = trace, leaves, results
+        return results
 
     def release(self) -> None:
         """Run the usual handler if there was a signal, which as a rule raises."""
-        handler, self._handler = self._handler, None
-        if handler:
-            signal.signal(signal.SIGINT, handler)
+        if self._handler:
+            signal.signal(signal.SIGINT, self._handler)
             if self._signals:
-                handler(*self._signals[0])
+                self._handler(*self._signals[0])
 
-
-def hand_back(trace: Trace, leaves: Sequence[Any], results: Sequence[jax.Array]) -> bool:
-    """After Ctrl-C, put a step's results into the arrays that they replace, if that is safe.
-
-    Otherwise the caller must return the results, and the interrupt comes again a moment later.
-    """
-    are_arrays = all(isinstance(leaves[leaf], jax.Array) for leaf in trace.pairs.values())
-    if are_arrays and _is_plain(trace):
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # One has moved, or changed its type.
-            for result, leaf in trace.pairs.items():
-                refill(leaves[leaf], results[result])
+    def hand_back(self) -> bool:
+        """Put the step's results into the arrays that they replace. `False` if that is not safe."""
+        if self._step is None:
             return True
-    ticket = object()  # An earlier interrupt's timer must not deliver this one early.
-    _postponed.append(ticket)
-    threading.Timer(_SECONDS_TO_STORE, _interrupt_again, [ticket]).start()
-    return False
+        trace, leaves, results = self._step
+        are_arrays = all(isinstance(leaves[leaf], jax.Array) for leaf in trace.pairs.values())
+        if are_arrays and _is_plain(trace):
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # A place or a type has changed.
+                for result, leaf in trace.pairs.items():
+                    refill(leaves[leaf], results[result])
+                return True
+        return False
+
+
+def guarded(call: Callable[[Guard], Result]) -> Result:
+    """`call(guard)`, after which either the caller or the donated arrays have the step's results.
+
+    Nested calls share the outermost guard, so that `watch` can finish its work on the results.
+    """
+    if outer := getattr(_this_thread, "guard", None):
+        return call(outer)
+    for ticket in _postponed[:1]:  # A loop has come round before the timer.
+        _interrupt_again(ticket)
+    guard, returned = Guard(), []
+    try:
+        try:
+            _this_thread.guard = guard
+            returned.append(call(guard))
+        finally:
+            _this_thread.guard = None
+            guard.release()
+    except BaseException:
+        if guard.hand_back() or not returned:
+            raise
+        ticket = object()  # An earlier interrupt's timer must not deliver this one early.
+        _postponed.append(ticket)
+        threading.Timer(_SECONDS_TO_STORE, _interrupt_again, [ticket]).start()
+    return returned[0]
 
 
 def _interrupt_again(ticket: object) -> None:

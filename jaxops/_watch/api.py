@@ -17,8 +17,11 @@ class Watched(StandIn, Generic[Params, Out]):
     def __init__(self, step: Callable[Params, Out], options: WatchOptions) -> None:
         super().__init__(step)
         self._watcher = Watcher(step, options)
+        self._keeping_results = getattr(type(step), "_keeping_results", None)
 
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Out:
+        if self._keeping_results:
+            return self._keeping_results(self.__wrapped__, lambda: self._watcher.call(args, kwargs))
         return self._watcher.call(args, kwargs)
 
     def report(self) -> Report:
