@@ -44,6 +44,10 @@ def without_mesh(call: Callable[[], Result]) -> Result:
         return call()
 
 
+def checks_values() -> bool:
+    return setting("debug_nans") or setting("debug_infs")
+
+
 def without_value_checks(call: Callable[[], Result]) -> Result:
     """Run `call` past `jax_debug_nans` and `jax_debug_infs`: a copy makes no value of its own."""
     nans, infs = setting("debug_nans"), setting("debug_infs")

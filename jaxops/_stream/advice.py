@@ -8,14 +8,19 @@ from jax.extend.core import JaxprEqn
 from .._graph import bytes_of, is_checkpointed, line_of, type_of, variables
 from .._report import Finding
 from .._text.wording import byte_size
-from .._tree import format_type
+from .._tree import format_type, size_of
 from .segment import Segment
 from .timing import LINK_RATE, estimate_seconds
 
 _NOTICEABLE_SHARE = 0.05  # Of a step's time.
 # These only get an operand ready, so the equation that they serve is the one to name.
-_PREPARATIONS = "concatenate", "convert_element_type", "dynamic_slice", "transpose"
-_NAMES = {"while": "while_loop", "remat2": "checkpoint", "dot_general": "matmul"}
+_PREPARATIONS = "concatenate", "convert_element_type", "transpose"
+_NAMES = {
+    "while": "while_loop",
+    "remat2": "checkpoint",
+    "dot_general": "matmul",
+    "dynamic_slice": "indexing",
+}
 
 
 def does_not_fit(name: str, budget: int, least: int, equations: Sequence[JaxprEqn]) -> ValueError:
@@ -28,16 +33,27 @@ def does_not_fit(name: str, budget: int, least: int, equations: Sequence[JaxprEq
             f"{text}, for the arguments and results that are on the device. Put arguments in "
             "jaxops.pinned() memory and donate those that it updates, or give to=jaxops.pinned()."
         )
-    own = [equation for equation in equations if equation.primitive.name not in _PREPARATIONS]
-    largest = max(own or equations, key=lambda e: bytes_of([*e.invars, *e.outvars]))
-    operation = _NAMES.get(largest.primitive.name, largest.primitive.name)
-    arrays = sorted(variables([*largest.invars, *largest.outvars]), key=lambda v: -bytes_of([v]))
+    chain = _neediest(equations)
+    operation = _NAMES.get(chain[-1].primitive.name, chain[-1].primitive.name)
+    types = [type_of(atom) for e in chain for atom in [*e.invars, *e.outvars]]
+    largest = max(types, key=size_of)
+    remedy = "Give it more memory, make its arrays smaller, or keep fewer arguments on the device."
+    if largest.sharding.mesh.size > 1:
+        remedy += " A leaf that the mesh splits along its first axis stays whole, so split another."
     return ValueError(
-        f"{text}, for the {operation} at {line_of(largest) or 'an unknown line'}, which cannot be "
-        f"cut. It reads and writes {byte_size(bytes_of(arrays))}, of which the largest array is "
-        f"{format_type(type_of(arrays[0])) if arrays else 'empty'}. Give it more memory, make its "
-        "arrays smaller, or keep fewer arguments on the device."
+        f"{text}, for the {operation} at {line_of(chain[-1]) or 'an unknown line'}, which cannot "
+        f"be cut. Its largest array is {format_type(largest)}. {remedy}"
     )
+
+
+def _neediest(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """The equation with the most bytes and, if that only prepares an operand, those it serves."""
+    chain = [max(equations, key=lambda e: bytes_of([*e.invars, *e.outvars]))]
+    for equation in equations:
+        last = chain[-1]
+        if last.primitive.name in _PREPARATIONS and last.outvars[0] in variables(equation.invars):
+            chain.append(equation)
+    return chain
 
 
 def missing_checkpoints(segment: Segment) -> list[Finding]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._copy import DELETED, numpy_problems
 from .._jax.compat import setting, trace_settings
+from .._jax.settings import checks_values
 from .._placement import ambient_mesh, devices_of, is_committed
 from .._transfer import canonical_dtype
 from .._tree import (
@@ -20,6 +21,7 @@ from .._tree import (
     has_shape,
     hidden_arrays,
     native_leaves,
+    nnx_types,
     raise_leaf_errors,
     unwrapped,
     wrapped,
@@ -30,6 +32,11 @@ _PLACED = jax.Array, jax.ShapeDtypeStruct
 _ABSTRACT = Problem(
     "cannot be computed with, being only shapes",
     "Pass arrays, or call jaxops.audit(step, ...) to see the plan.",
+)
+_LOST_UPDATE = (
+    "The function updates an nnx.Optimizer and does not return it, so the update would be lost: "
+    "stream is like jax.jit, not nnx.jit. Return the model and the optimizer, and assign them, as "
+    "in model, optimizer, loss = step(model, optimizer, batch)."
 )
 
 
@@ -123,7 +130,8 @@ class Arguments:
         starts = itertools.accumulate((tree.num_leaves for tree in trees), initial=0)
         parts = zip(self.traced, trees, starts, strict=False)
         self.donated = [(tree, start) for name, tree, start in parts if name in donated]
-        self.context: Hashable = ambient_mesh(), setting("default_device"), trace_settings()
+        settings = setting("default_device"), checks_values(), trace_settings()
+        self.context: Hashable = ambient_mesh(), settings
         statics = tuple((name, type(value), value) for name, value in self.static.items())
         try:
             hash(statics)
@@ -145,7 +153,16 @@ class Arguments:
     def call(self, function: Callable[..., Any], leaves: Sequence[Any]) -> PyTree:
         """`function` of these arguments, with other leaves."""
         named = self.static | unwrapped(self.structure.unflatten(leaves))
-        return function(*[named.pop(name) for name in self._positional], **named)
+        kinds = nnx_types("Optimizer")
+        nodes = jax.tree.leaves(named, lambda node: isinstance(node, kinds)) if kinds else []
+        counts = [(node, *jax.tree.leaves(node.step)) for node in nodes if isinstance(node, kinds)]
+        result = function(*[named.pop(name) for name in self._positional], **named)
+        for optimizer, count in counts:
+            if jax.tree.leaves(optimizer.step)[0] is not count and not _has_leaf_like(
+                result, count
+            ):
+                raise ValueError(_LOST_UPDATE)
+        return result
 
     def refuse(self, problems: Mapping[int, Problem]) -> None:
         raise_leaf_errors(self.tree, problems)
@@ -170,6 +187,11 @@ class Arguments:
 
 def is_static(leaf: object) -> bool:
     return not (has_shape(leaf) or isinstance(leaf, _NUMBERS))
+
+
+def _has_leaf_like(tree: PyTree, array: jax.Array) -> bool:
+    leaves = filter(has_shape, jax.tree.leaves(wrapped(tree)))
+    return any((leaf.shape, leaf.dtype) == (array.shape, array.dtype) for leaf in leaves)
 
 
 def _describe(leaf: Any) -> Any:

@@ -17,6 +17,7 @@ from .arguments import Arguments
 from .budget import Budget
 from .donation import shared_leaves
 from .forks import Fork, compile_graph
+from .nans import naming_lines
 from .places import Kind, Place
 from .programs import Compiler, callable_form
 from .segment import Segment, Setting
@@ -40,7 +41,7 @@ class OneProgram:
             donate_argnums=tuple(trace.reused.values()),
         )
         compiled = program.lower(*trace.abstract).compile()
-        self._call = callable_form(program, compiled)
+        self._call = naming_lines(callable_form(program, compiled), trace.jaxpr.eqns)
         use: Any = compiled.memory_analysis()
         made = use.output_size_in_bytes + use.temp_size_in_bytes - use.alias_size_in_bytes
         given = bytes_in(trace.abstract, trace.inputs, Kind.DEVICE, Kind.NUMPY)

@@ -9,6 +9,7 @@ import numpy as np
 from .._jax.addresses import shard_addresses
 from .._jax.handles import alias, refill
 from .._jax.pinned_arrays import pinned_array
+from .._jax.settings import without_value_checks
 from .._transfer import host_views, new_pinned, require_host_memory
 from .._tree import Problem, is_key
 
@@ -58,7 +59,7 @@ def take_over(arrays: Sequence[jax.Array], take: Callable[..., Any]) -> list[jax
 def _unless_viewed(take: Callable[..., Any], arrays: Any) -> Any:
     """`take(arrays)`, or `None` if a GPU refuses to donate memory that NumPy views."""
     try:
-        return jax.block_until_ready(take(arrays))
+        return jax.block_until_ready(without_value_checks(lambda: take(arrays)))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "external reference" not in str(error):
             raise

@@ -11,6 +11,7 @@ from .._graph import Graph, Limits, Stage, type_of
 from .._tree import size_of
 from .budget import Budget
 from .ends import Ends
+from .nans import naming_lines
 from .places import Kind, Place, Scratch, has_plain_dtype
 from .planner import least_memory, plan, plan_for_pool
 from .programs import Compiler
@@ -128,7 +129,9 @@ class Segment:
         """The outputs on the device. The others go to their `homes`, and are `None`."""
         if not self._launches:
             scalars = jax.device_put([use.scalars for use in self._uses], self._whole)
-            self._launches = list(map(Launch, (use.program.call for use in self._uses), scalars))
+            pairs = zip(self._uses, self.stages, strict=True)
+            calls = [naming_lines(use.program.call, stage.equations) for use, stage in pairs]
+            self._launches = list(map(Launch, calls, scalars))
         ends, sources = self.ends, [*sources, *self.ends.constants]
         on_device, on_host = {}, {}
         for var, (leaf, rows) in ends.inputs.items():

@@ -2,12 +2,15 @@
 
 import collections
 import functools
+import importlib
 import io
 import os
 import re
 import signal
 import sys
+import threading
 import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +30,7 @@ from streaming import (
 )
 
 import jaxops
+from jaxops._text import progress
 
 ONES = np.ones((64, 64), np.float32)  # 16 KiB.
 SGD = optax.sgd(0.1, momentum=0.9)
@@ -235,6 +239,20 @@ def test_a_slow_first_call_shows_progress_on_a_terminal(monkeypatch):
     assert "Compiling increment" in sys.stderr.getvalue()
 
 
+def test_a_slow_first_call_shows_progress_in_a_notebook(monkeypatch):
+    shown = []
+    output = types.SimpleNamespace(update=lambda bar, raw=False: shown.append(bar))
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0.001)
+    monkeypatch.setattr(pytest.importorskip("IPython.display"), "display", lambda *_, **__: output)
+    cell = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
+    monkeypatch.setattr(sys, "stderr", cell)
+    importlib.import_module("rich.progress")
+    jaxops.audit(jaxops.stream(increment, donate_argnums=0), pin(ONES[:3]))
+    assert "Compiling increment" in shown[0]._repr_mimebundle_([], [])["text/html"]
+    assert (shown[-1], cell.getvalue()) == ({}, "")
+
+
 def test_watch_counts_one_compile():
     step, state = (
         jaxops.watch(jaxops.stream(increment, donate_argnums=0, device_memory=32 * KIB)),
@@ -264,6 +282,13 @@ class TestRefusals:
     def test_the_line_is_the_callers_if_a_library_function_needs_the_memory(self):
         with pytest.raises(ValueError, match=r"the sort at \S*test_stream_contract.py:\d+"):
             jaxops.stream(lambda w: jnp.sort(w, 0)[0], device_memory=8 * KIB)(pin(ONES))
+
+    def test_the_whole_stack_is_named_and_not_the_row_that_is_taken_from_it(self):
+        def step(layers, x):
+            return jax.lax.fori_loop(0, 16, lambda n, x: x @ layers[n], x)
+
+        with pytest.raises(ValueError, match=r"the indexing at .* is float32\[16,64,64\]"):
+            jaxops.stream(step, device_memory=96 * KIB)(pin(np.stack([ONES] * 16)), ONES[:2])
 
     def test_results_that_do_not_fit_on_the_device(self):
         with pytest.raises(ValueError, match=r"results that are on the device.*donate"):
@@ -404,6 +429,38 @@ def test_after_an_error_what_was_not_overwritten_is_unchanged(read):
         jaxops.stream(step, donate_argnums=0, device_memory=96 * KIB)(state)
     assert values(state) == [1] * 4
     assert (view == 1).all()
+
+
+def test_ctrl_c_waits_until_watch_has_handed_the_results_on(interrupt, monkeypatch):
+    """`watch` reads the clock after the step, while nobody else has the results."""
+    state, clock = pin([0 * ONES] * 2), time.perf_counter
+    step = jaxops.watch(jaxops.stream(increment, donate_argnums=0))
+    state = step(state)
+
+    def interrupting():
+        if threading.current_thread() is threading.main_thread() and state[0].is_deleted():
+            signal.raise_signal(signal.SIGINT)
+        return clock()
+
+    monkeypatch.setattr(time, "perf_counter", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        step(state)
+    assert values(state) == [2, 2]
+
+
+@pytest.mark.parametrize("place", [jax.device_put, pin])
+def test_debug_nans_names_the_line_and_keeps_the_state(place):
+    def step(state):
+        return increment(state), jnp.log(-state[0].sum())
+
+    streamed, line = jaxops.stream(step, donate_argnums=0), step.__code__.co_firstlineno + 1
+    state, _ = streamed(place([-2.5 * ONES, 2 * ONES]))
+    with jax.debug_nans(True):
+        for _ in range(2):
+            state, _ = streamed(state)
+        with pytest.raises(FloatingPointError, match=f"test_stream_contract.py:{line}"):
+            streamed(state)
+    assert values(state) == [0.5, 5]
 
 
 def test_a_setting_that_changes_the_trace_changes_the_plan():

@@ -285,6 +285,20 @@ def test_nnx_scan_in_functional_form():
     check(ADAM, params, 48 * KIB, scanned, [np.ones((4, WIDTH), np.float32)])
 
 
+def test_an_nnx_optimizer_must_be_returned():
+    def update(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: model(x).sum())(model))
+        return model, optimizer
+
+    model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), np.ones(4, np.float32)
+    state = model, nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+    with pytest.raises(ValueError, match="update would be lost"):
+        jaxops.stream(lambda *args: update(*args)[0](x), donate_argnums=(0, 1))(*pin(state), x)
+    assert_close(jaxops.stream(lambda model, _: model(x))(*pin(state)), model(x))
+    found = jaxops.stream(update, donate_argnums=(0, 1))(*pin(state), x)
+    assert_close(nnx.state(found), nnx.state(update(*state, x)))
+
+
 @hypothesis.settings(max_examples=4)
 @hypothesis.given(
     st.sampled_from(["adamw", "clipped", "lamb"]),
