@@ -1,4 +1,4 @@
-"""Put JAX arrays where you say, move them at link speed, and find the line that undoes it."""
+"""Fine-tune models that are larger than your GPU in JAX, and put arrays where you say."""
 
 from ._audit import audit
 from ._copy import copy, copy_like, copy_to_device, copy_to_host, place, to_numpy, to_numpy_async
