@@ -61,7 +61,8 @@ def load(
             result is a flat dict by name.
         names: How the leaves of `like` are stored: a dict from paths to names or `Stored`s. The
             first rule that matches wins, and a leaf without one has its path for a name. `{x}` in
-            a path matches any text, but no more than it must.
+            a path matches any text, but no more than it must. A rule that matches no leaf is an
+            error if its tensor goes to a leaf with no rule, or with a wider and later one.
         dtype: Casts the floating-point tensors of more than 8 bits, whichever dtype `like` has.
         only: A glob, or several, of the paths or names to read. Other leaves stay as they are in
             `like`, and other tensors may go unused. A glob that matches nothing is an error.
