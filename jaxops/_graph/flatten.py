@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from .._jax.compat import open_jaxpr
 from .._tree import size_of
 from .graph import Atom, Graph, bodies, bytes_of, line_of, type_of
-from .rows import has_plain_rows, rows_taken
+from .rows import has_plain_rows, rows_taken, with_rows
 from .stacks import StackWriter
 from .writer import integer, look_up, on_device
 
@@ -169,9 +169,7 @@ class _Flattener(StackWriter):
                 results[carried:] = map(self.as_row, results[carried:])
             else:
                 types = [type_of(var) for var in equation.outvars]
-                types[carried:] = [
-                    t.update(shape=(len(chunk), *t.shape[1:])) for t in types[carried:]
-                ]
+                types[carried:] = [with_rows(type_, len(chunk)) for type_ in types[carried:]]
                 shorter = equation.replace(params=equation.params | {"length": len(chunk)})
                 results = self.add(shorter, [*constants, *carry, *taken], types)
             carry, parts[chunk] = results[:carried], results[carried:]

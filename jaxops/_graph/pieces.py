@@ -5,7 +5,6 @@ An elementwise update then maps over the pieces, a sum adds up theirs, and a loo
 """
 
 import bisect
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -13,23 +12,27 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from .._tree import is_key, size_of
+from .._jax.random_bits import bits_from, hashes_positions
 from .graph import Atom, Graph, type_of, variables
-from .groups import Groups
 from .lookups import add_to, adds_to_rows, look_up_in, looks_up_rows
 from .rows import (
+    ELEMENTWISE,
     REDUCTIONS,
     has_plain_rows,
+    only_reshapes,
     row_operands,
     rows_filled,
     rows_taken,
-    runs_of_rows,
+    same_elements,
     with_row_count,
+    with_rows,
 )
-from .writer import Writer, explicit_sharding, look_up
+from .runs import Runs, choose_runs
+from .writer import Writer, explicit_sharding, integer, look_up
 
 _Parts = list[tuple[range, Atom]]
 
@@ -55,7 +58,7 @@ def cut_into_rows(
     the new graph is the result of an equation, and no other output.
     """
     on_host = [*(graph.inputs[n] for n in host_inputs), *(graph.outputs[n] for n in host_outputs)]
-    cutter = _Cutter(_choose_runs(graph, set(variables(on_host)), uncut, piece_bytes))
+    cutter = _Cutter(choose_runs(graph, set(variables(on_host)), uncut, piece_bytes))
     inputs: dict[Var, Piece] = {}
     for number, var in enumerate(graph.inputs):
         if number in host_inputs and var in cutter.runs:
@@ -79,52 +82,14 @@ def cut_into_rows(
     return cut.pruned(), list(inputs.values()), [piece for _, piece in outputs]
 
 
-def _choose_runs(
-    graph: Graph, on_host: set[Var], uncut: Collection[Var], piece_bytes: float
-) -> dict[Var, list[range]]:
-    """The runs of rows of each variable that is cut. Variables that share rows are cut alike."""
-    groups: Groups[Var] = Groups()
-    joined: set[Var] = set()
-    edges: dict[Var, list[int]] = collections.defaultdict(list)
-    for equation in graph.equations:
-        if (positions := row_operands(equation)) is not None:
-            arrays = variables(equation.invars[n] for n in positions)
-            groups.join([*equation.outvars, *(var for var in arrays if not is_key(type_of(var)))])
-        elif adds_to_rows(equation):
-            groups.join([*equation.outvars, *variables(equation.invars[:1])])
-        elif (rows := rows_taken(equation)) and isinstance(equation.invars[0], Var):
-            edges[equation.invars[0]] += rows.start, rows.stop
-        elif filled := rows_filled(equation):
-            joined.add(equation.outvars[0])
-            edges[equation.outvars[0]] += [e for rows in filled for e in (rows.start, rows.stop)]
-    made = [var for equation in graph.equations for var in equation.outvars]
-    large = [var for var in on_host if size_of(type_of(var)) > 4 * piece_bytes]
-    members: dict[Var, list[Var]] = {groups.leader(var): [] for var in [*large, *graph.stacked]}
-    for var in [*graph.inputs, *made]:
-        members.get(groups.leader(var), []).append(var)
-    chosen: dict[Var, list[range]] = {}
-    for group in members.values():
-        is_on_host = not on_host.isdisjoint(group)
-        if not is_on_host:  # Or a scan over a batch would cut every activation.
-            group = [var for var in group if var in graph.stacked and var in joined]
-        if not group or any(var in uncut or not has_plain_rows(type_of(var)) for var in group):
-            continue
-        count = type_of(group[0]).shape[0]
-        row_bytes = max(size_of(type_of(var)) for var in group) / count if is_on_host else 0
-        demanded = [0, count, *(edge for var in group for edge in edges[var])]
-        if len(runs := runs_of_rows(demanded, row_bytes, piece_bytes)) > 1:
-            chosen |= dict.fromkeys(group, runs)
-    return chosen
-
-
 def _piece_type(atom: Atom, rows: range) -> Any:
-    return type_of(atom).update(shape=(len(rows), *type_of(atom).shape[1:]))
+    return with_rows(type_of(atom), len(rows))
 
 
 class _Cutter(Writer):
-    def __init__(self, runs: dict[Var, list[range]]) -> None:
+    def __init__(self, runs: Runs) -> None:
         super().__init__()
-        self.runs = runs
+        self.runs, self._weights = runs.of_variable, set(runs.weights)
         self.parts: dict[Var, _Parts] = {}
         self._wholes: dict[Var, Atom] = {}
 
@@ -150,14 +115,16 @@ class _Cutter(Writer):
         self.origin = equation.source_info
         result = equation.outvars[0] if equation.outvars else None
         operand = equation.invars[0] if equation.invars else None
-        runs = self.runs.get(result) if result else None
+        runs = self._runs_of(equation) if result else None
         parts = self.parts.get(operand) if isinstance(operand, Var) else None
         if result and runs and (pieces := self._by_rows(equation, runs)):
             self.parts[result] = list(zip(runs, pieces, strict=True))
         elif result and parts and (rows := rows_taken(equation)):
             self._wholes[result] = self._take_from(parts, rows)
-        elif result and parts and _ravels(equation):
-            self.parts[result] = [self._ravel(rows, part) for rows, part in parts]
+        elif result and parts and (reshaped := self._reshaped(equation, parts)):
+            self.parts[result] = reshaped
+            if operand in self._weights:
+                self._weights.add(result)
         elif result and (products := self._products(equation)):
             self._wholes[result] = self._combine(products, lax.add, type_of(result).dtype)
         elif result and parts and looks_up_rows(equation):
@@ -173,10 +140,29 @@ class _Cutter(Writer):
             results = self.add(equation, [self.whole(atom) for atom in equation.invars])
             self._wholes.update(zip(equation.outvars, results, strict=True))
 
-    def _ravel(self, rows: range, part: Atom) -> tuple[range, Atom]:
-        size = type_of(part).size
-        start = rows.start * (size // len(rows))
-        return range(start, start + size), self.apply(lax.reshape, [part], (size,))
+    def _reshaped(self, equation: JaxprEqn, parts: _Parts) -> _Parts:
+        """The pieces of the result, if it is a reshape in which each piece makes whole rows."""
+        if not only_reshapes(equation):
+            return []
+        old, new = type_of(equation.invars[0]), type_of(equation.outvars[0])
+        runs = [same_elements(rows, old, new) for rows, _ in parts]
+        if not all(runs):
+            return []
+        return [
+            (rows, self.reshape(part, with_rows(new, len(rows))))
+            for rows, (_, part) in zip(runs, parts, strict=True)
+        ]
+
+    def _runs_of(self, equation: JaxprEqn) -> list[range] | None:
+        """Those of its result. What is computed from a reshaped weight is cut as that is."""
+        result = equation.outvars[0]
+        if result in self.runs or self._weights.isdisjoint(variables(equation.invars)):
+            return self.runs.get(result)
+        for var in variables(equation.invars[n] for n in row_operands(equation) or ()):
+            if var in self._weights and var in self.parts and has_plain_rows(type_of(result)):
+                self._weights.add(result)
+                return [rows for rows, _ in self.parts[var]]
+        return None
 
     def _products(self, equation: JaxprEqn) -> list[Atom]:
         """The terms of a `vdot`, if both of its arrays are cut alike."""
@@ -216,7 +202,7 @@ class _Cutter(Writer):
                 self.add(
                     with_row_count(equation, len(rows)),
                     [
-                        self.take(a, rows) if n in positions else self.whole(a)
+                        self.take(a, rows) if n in positions else self._for_a_piece(a, equation)
                         for n, a in enumerate(inputs)
                     ],
                     [_piece_type(result, rows)],
@@ -226,6 +212,8 @@ class _Cutter(Writer):
         if adds_to_rows(equation):
             others = list(map(self.whole, inputs[1:]))
             return [add_to(self, equation, r, self.take(inputs[0], r), *others) for r in runs]
+        if _is_noise(equation, runs):
+            return [self._noise(self.whole(inputs[0]), result, rows) for rows in runs]
         if taken := rows_taken(equation):
             return [self.take(inputs[0], taken[rows.start : rows.stop]) for rows in runs]
         if not (filled := rows_filled(equation)):
@@ -238,6 +226,19 @@ class _Cutter(Writer):
             else:
                 pieces.append(self.apply(_fill, [self.whole(inputs[1])], _piece_type(result, rows)))
         return pieces
+
+    def _for_a_piece(self, atom: Atom, equation: JaxprEqn) -> Atom:
+        """An operand that each piece needs whole. Pieces that shared it would be run together."""
+        whole = self.whole(atom)
+        if equation.primitive.name in ELEMENTWISE and type_of(atom).ndim:
+            return self.apply(_view, [whole])
+        return whole
+
+    def _noise(self, key: Atom, result: Var, rows: range) -> Atom:
+        type_ = _piece_type(result, rows)
+        start = divmod(rows.start * type_.size // len(rows), 2**32)
+        halves = [integer(half, np.uint32) for half in start]
+        return self.apply(bits_from, [key, *halves], type_, explicit_sharding(type_))
 
     def made_distinct(self, outputs: Sequence[Atom]) -> list[Atom]:
         """`outputs`, with a copy of each that is no result of its own, so that it has a buffer."""
@@ -252,11 +253,12 @@ class _Cutter(Writer):
         return distinct
 
 
-def _ravels(equation: JaxprEqn) -> bool:
-    if equation.primitive.name != "reshape" or equation.params["dimensions"] is not None:
+def _is_noise(equation: JaxprEqn, runs: list[range]) -> bool:
+    """Whether it makes random bits from one key, in pieces that `bits_from` can give."""
+    if not hashes_positions(equation) or type_of(equation.invars[0]).ndim:
         return False
-    result = type_of(equation.outvars[0])
-    return result.ndim == 1 and not result.sharding.mesh.explicit_axes
+    largest = _piece_type(equation.outvars[0], max(runs, key=len))
+    return largest.dtype.itemsize <= 4 and largest.size < 2**32
 
 
 def _summed_in(dtype: Any) -> Any:
@@ -272,6 +274,10 @@ def _overlap(rows: range, held: range) -> range:
 
 def _fill(value: jax.Array, type_: jax.ShapeDtypeStruct) -> jax.Array:
     return lax.broadcast_in_dim(value, type_.shape, (), out_sharding=explicit_sharding(type_))
+
+
+def _view(array: jax.Array) -> jax.Array:
+    return lax.dynamic_slice(array, [0] * array.ndim, array.shape, allow_negative_indices=False)
 
 
 def _copy(array: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
+from .._jax.random_bits import hashes_positions
 from .._tree import is_key
 from .graph import type_of
 
@@ -54,7 +55,7 @@ def row_operands(equation: JaxprEqn) -> list[int] | None:
         or (name == "squeeze" and 0 not in params["dimensions"])
         or (name == "reshape" and params["dimensions"] is None)
         or (name == "dot_general" and all(a[:1] == (0,) for a in params["dimension_numbers"][1]))
-        or (name == "random_bits" and _has_own_bits(type_of(equation.invars[0])))
+        or hashes_positions(equation)  # Under vmap, each row has a key of its own.
     )
     return alike if keeps_rows and alike else None
 
@@ -80,6 +81,10 @@ def with_row_count(equation: JaxprEqn, count: int) -> JaxprEqn:
     if (key := _SHAPE_PARAMETERS.get(equation.primitive.name)) is None:
         return equation
     return equation.replace(params=equation.params | {key: (count, *equation.params[key][1:])})
+
+
+def with_rows(type_: Any, count: int) -> Any:
+    return type_.update(shape=(count, *type_.shape[1:]))
 
 
 def runs_of_rows(edges: Iterable[int], row_bytes: float, most_bytes: float) -> list[range]:
@@ -111,6 +116,16 @@ def rows_taken(equation: JaxprEqn) -> range | None:
     return None if start is None else range(start, start + part[0])
 
 
+def same_elements(rows: range, type_: Any, reshaped: Any) -> range:
+    """The rows of a reshaped array that hold the elements of `rows`. Empty if none do."""
+    if not (has_plain_rows(type_) and has_plain_rows(reshaped)):
+        return range(0)
+    (start, over), (stop, under) = (
+        divmod(row * reshaped.shape[0], type_.shape[0]) for row in (rows.start, rows.stop)
+    )
+    return range(0) if over or under else range(start, stop)
+
+
 def rows_filled(equation: JaxprEqn) -> list[range] | None:
     """The rows of the result that each array fills, if an equation joins or pads only rows."""
     name, params = equation.primitive.name, equation.params
@@ -122,11 +137,6 @@ def rows_filled(equation: JaxprEqn) -> list[range] | None:
         if min(before, after) >= 0 and not between and not any(map(any, others)):
             return [range(before, before + type_of(equation.invars[0]).shape[0])]
     return None
-
-
-def _has_own_bits(keys: Any) -> bool:
-    """Whether each key's bits depend on that key alone. With rbg, all come from the first key."""
-    return str(keys.dtype) == "key<fry>"
 
 
 def _row_count(atom: object) -> int | None:

@@ -73,6 +73,9 @@ class Writer:
             return array
         return self.apply(_take_rows, [array, integer(rows.start)], len(rows))
 
+    def reshape(self, array: Atom, type_: Any) -> Atom:
+        return self.apply(_reshape, [array], type_)
+
     def join(self, parts: Sequence[Atom]) -> Atom:
         """The rows of all `parts`, as one array."""
         return parts[0] if len(parts) == 1 else self.apply(_join_rows, parts)
@@ -82,8 +85,8 @@ def look_up(atoms: Sequence[Atom], renamed: dict[Var, Atom]) -> list[Atom]:
     return [renamed.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 
-def integer(value: int) -> Literal:
-    number = np.int32(value)
+def integer(value: int, dtype: Any = np.int32) -> Literal:
+    number = dtype(value)
     return Literal(number, jax.typeof(number))
 
 
@@ -100,14 +103,18 @@ def explicit_sharding(type_: Any) -> Any:
 
 def _on_mesh_of(types: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     """Parts of a step may see an Explicit mesh as Auto, as an embedding's lookup does."""
-    for type_ in types:
-        if type_.ndim and not type_.sharding.mesh.empty:
+    for type_ in sorted(types, key=lambda type_: not type_.ndim):  # A literal's mesh says least.
+        if not type_.sharding.mesh.empty:
             return jax.sharding.use_abstract_mesh(type_.sharding.mesh)
     return contextlib.nullcontext()
 
 
 def _take_rows(array: jax.Array, start: jax.Array, count: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(array, start, count, allow_negative_indices=False)
+
+
+def _reshape(array: jax.Array, type_: Any) -> jax.Array:
+    return lax.reshape(array, type_.shape, out_sharding=explicit_sharding(type_))
 
 
 def _join_rows(*parts: jax.Array) -> jax.Array:

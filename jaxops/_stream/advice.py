@@ -20,6 +20,7 @@ _NAMES = {
     "remat2": "checkpoint",
     "dot_general": "matmul",
     "dynamic_slice": "indexing",
+    "concatenate": "operation",  # As a rule it joins pieces, for an operation in the next stage.
 }
 
 

@@ -28,7 +28,7 @@ _LIGHT = ELEMENTWISE.union(
     REDUCTIONS,
     """
     concatenate pad random_bits random_fold_in random_seed random_split
-    random_unwrap random_wrap rev split transpose unstack
+    random_unwrap random_wrap rev split threefry2x32 transpose unstack
     """.split(),  # noqa: SIM905
 )
 _RESHARDS = "reshard", "sharding_constraint"

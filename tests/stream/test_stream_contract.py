@@ -127,6 +127,16 @@ def test_an_optimizer_state_is_made_in_pinned_memory():
     assert memories(state) == {"pinned_host"}
 
 
+@pytest.mark.parametrize("keys", [(), (16,)], ids=["one key", "a key for each layer"])
+def test_a_random_stack_is_made_in_pinned_memory(keys):
+    def init(key):
+        return jax.random.normal(key, (16, 64, 64)[len(keys) :])
+
+    init, key = jax.vmap(init) if keys else init, jax.random.split(jax.random.key(0), keys)
+    found = jaxops.stream(init, to=jaxops.pinned(), device_memory=128 * KIB)(key)
+    assert_close(found, init(key))
+
+
 def test_static_arguments_keywords_methods_and_closures():
     class Model:
         @jaxops.stream(static_argnums=(0, 2), static_argnames="mode", donate_argnums=1)

@@ -48,7 +48,6 @@ OPTIMIZERS = {
     "lamb": optax.lamb(1e-2, eps=1e-3),
     "adafactor": optax.adafactor(1e-2, min_dim_size_to_factor=8),
     "muon": optax.contrib.muon(1e-3, eps=1e-3, ns_steps=2, muon_weight_dimension_numbers=matrices),
-    "noise": optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.sgd(0.1)),
     "accumulated": optax.MultiSteps(CLIPPED, 2),
 }
 
@@ -82,10 +81,11 @@ def test_no_stacked_leaf_is_whole_on_the_device(name):
     assert report.memory.peak <= params["layers"]["up"].nbytes / 2
 
 
-def test_a_vdot_of_stacked_leaves_keeps_them_in_pieces():
+def test_a_vdot_or_a_flat_norm_of_stacked_leaves_keeps_them_in_pieces():
     def normalize(grads, params):
         up = grads["layers"]["up"]
         length = jnp.sqrt(1 + abs(optax.tree.vdot(grads, params)) + jnp.vdot(up, up))
+        length += jnp.linalg.norm(up.ravel()) + abs(up.reshape(-1, 8)).sum(0).max()
         return jax.tree.map(lambda g: -g / length, grads)
 
     params = weights(16, stacked=True, words=32)
@@ -120,6 +120,11 @@ def test_a_stack_stays_in_pieces_however_it_is_used(use):
         lambda w, x: (USES_OF_A_STACK[use](x, w) ** 2).mean(),
         [np.ones((2, 64), np.float32)],
     )
+
+
+def test_gradient_noise_is_added_in_pieces():
+    table, tx = weights(words=2048)["embed"], optax.noisy_sgd(0.1, key=0)
+    check(tx, table, table.nbytes // 2, lambda table, batch: (table[batch] ** 2).sum())
 
 
 def test_a_large_leaf_is_updated_in_pieces():
