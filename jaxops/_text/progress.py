@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,16 +48,16 @@ def _draw(
         progress.DownloadColumn(binary_units=True) if in_bytes else progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(),
         console=console.Console(stderr=True),
+        auto_refresh=False,
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
     )
     task = bar.add_task(label, total=total, completed=int(min(sum(counts), total)))
-    with _cell_output(bar) if _in_a_notebook() else bar as shown:
+    with _in_a_cell(bar) if _in_a_notebook() else bar as output:
         while not finished.wait(_REDRAW_SECONDS):
             bar.update(task, completed=min(sum(counts), total))
-            if shown is not bar:
-                shown.update(bar)
+            output.refresh()
 
 
 def _in_a_notebook() -> bool:
@@ -64,10 +65,10 @@ def _in_a_notebook() -> bool:
 
 
 @contextlib.contextmanager
-def _cell_output(bar: object) -> Iterator[Any]:
+def _in_a_cell(bar: object) -> Iterator[Any]:
     """An output that can be redrawn. rich's own would need ipywidgets."""
     output = sys.modules["IPython.display"].display(bar, display_id=True)
     try:
-        yield output
+        yield types.SimpleNamespace(refresh=lambda: output.update(bar))
     finally:
         output.update({}, raw=True)
