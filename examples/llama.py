@@ -163,11 +163,14 @@ class Llama(nnx.Module):
 
 def merged(model):
     """The weights of a model without adapters that computes what `model` does, in float32."""
+
+    def kernel(linear):
+        if linear.kernel.ndim > 2:  # A layer at a time, since all may not fit on the device.
+            return jax.lax.map(kernel, linear)
+        return linear.kernel[...] + linear.lora_a[...] @ linear.lora_b[...]
+
     model = jax.tree.map(lambda weights: weights.astype(jnp.float32), model)
     for _, linear in nnx.iter_modules(model):
         if isinstance(linear, Linear) and linear.rank:
-            # A layer at a time, since the products for all layers may not fit on the device.
-            linear.kernel[...] = jax.lax.map(
-                lambda one: one.kernel[...] + one.lora_a[...] @ one.lora_b[...], linear
-            )
+            linear.kernel[...] = kernel(linear)
     return nnx.state(model, nnx.Not(nnx.LoRAParam))

@@ -102,6 +102,13 @@ def test_a_config_of_other_arithmetic_is_refused(setting, named, llama):
         jax.eval_shape(lambda: llama.Llama(plain_config(**setting)))
 
 
+def test_adapters_merge_into_a_layer_that_is_not_stacked(llama):
+    linear = llama.Linear(4, 6, 2, llama.nnx.Rngs(0))
+    linear.lora_b[...] += 1
+    kernel = llama.merged(linear)["kernel"][...]
+    np.testing.assert_allclose(kernel, linear(jnp.eye(4)), atol=1e-2)
+
+
 def plain_config(**settings):
     """What the model reads of a config, for tests that need no transformers."""
     usual = {"model_type": "llama", "hidden_act": "silu", "head_dim": 8, "rms_norm_eps": 1e-5}

@@ -31,7 +31,8 @@ _NUMBERS = bool, int, float, complex
 _PLACED = jax.Array, jax.ShapeDtypeStruct
 _ABSTRACT = Problem(
     "cannot be computed with, being only shapes",
-    "Pass arrays, or call jaxops.audit(step, ...) to see the plan.",
+    "Pass arrays, or call jaxops.audit(step, ...) to see the plan. If they are from jaxops.load, "
+    "its skip= or only= left them out.",
 )
 _LOST_UPDATE = (
     "The function updates an nnx.Optimizer and does not return it, so the update would be lost: "
