@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from .._jax.compat import open_jaxpr
@@ -15,10 +16,11 @@ from .._tree import size_of
 from .graph import Atom, Graph, bodies, bytes_of, line_of, type_of
 from .rows import has_plain_rows, rows_taken, with_rows
 from .stacks import StackWriter
-from .writer import integer, look_up, on_device
+from .writer import explicit_sharding, integer, look_up, on_device
 
 _CALLS = "jit", "closed_call", "eval_jaxpr"  # jax 0.11 calls a closed_call eval_jaxpr.
 _CUSTOM_CALLS = "custom_jvp_call", "custom_vjp_call"
+_REARRANGES = "device_put", "optimization_barrier", "split", "stack", "unstack"
 _CHECKPOINT = "<checkpoint>"
 _CHUNKS_IN_A_SCAN = 8  # A chunk's rows have at most this share of `Limits.scan`.
 _MOST_CHUNKS = 2048  # A longer loop runs whole: unrolling it would take minutes.
@@ -95,15 +97,17 @@ class _Flattener(StackWriter):
         if name == "cond" and isinstance(inputs[0], Literal):
             # `MultiSteps` has such a `cond`, unless it was given a reason to skip updates.
             return self.inline(params["branches"][int(inputs[0].val)], inputs[1:], scope)
-        if name == "device_put" and _moves_between_memories(equation):
-            return inputs
         if name == "slice" and (rows := rows_taken(equation)):
             return [self.rows(inputs[0], rows)]
-        if name == "reshape" and (merged := self.merged(equation, inputs[0])):
+        if name in ("concatenate", "reshape") and (merged := self.merged(equation, inputs)):
             return [merged]
         atoms = [*inputs, *equation.outvars]
-        is_by_rows = name in ("stack", "unstack", "split") and params["axis"] == 0
-        if is_by_rows and bytes_of(atoms) > self.limits.scan / _CHUNKS_IN_A_SCAN:
+        is_large = name in _REARRANGES and bytes_of(atoms) > self.limits.scan / _CHUNKS_IN_A_SCAN
+        if name == "device_put" and (is_large or _moves_between_memories(equation)):
+            return list(map(self._with_sharding, inputs, map(type_of, equation.outvars)))
+        if name == "optimization_barrier" and is_large:  # The stages set the order instead.
+            return inputs
+        if is_large and params["axis"] == 0:
             return self._restack(equation, inputs)
         if name in _CUSTOM_CALLS and bytes_of(atoms) > self.limits.custom_derivative:
             return self.inline(params["call_jaxpr"], inputs, scope)
@@ -114,6 +118,13 @@ class _Flattener(StackWriter):
         if name == "remat2":
             return self._add_with_narrow_results(equation, inputs)
         return self.add(equation, inputs)
+
+    def _with_sharding(self, array: Atom, type_: Any) -> Atom:
+        """All that is left of a `device_put`: on an Explicit mesh it changes the array's type."""
+        sharding = explicit_sharding(type_)
+        if sharding is None or sharding == type_of(array).sharding:
+            return array
+        return self.apply(jax.sharding.reshard, [array], sharding)
 
     def _restack(self, equation: JaxprEqn, inputs: list[Atom]) -> list[Atom]:
         """Write `stack`, `unstack` or `split` in terms of rows."""

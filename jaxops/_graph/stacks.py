@@ -46,23 +46,26 @@ class StackWriter(Writer):
     def from_row(self, row: Atom) -> Atom:
         return self.apply(lax.squeeze, [row], (0,))
 
-    def merged(self, equation: JaxprEqn, array: Atom) -> Atom | None:
-        """The result of a reshape, if it makes one stack of a stack of stacks."""
-        maker, type_ = self.maker(array), type_of(equation.outvars[0])
-        if not (maker and self._is_joined(array) and only_reshapes(equation)):
+    def merged(self, equation: JaxprEqn, inputs: Sequence[Atom]) -> Atom | None:
+        """The result, if it is a `concatenate` or a `reshape` that makes one stack of several."""
+        name, type_ = equation.primitive.name, type_of(equation.outvars[0])
+        if name == "concatenate":
+            stacks = inputs if equation.params["dimension"] == 0 else []
+        else:
+            rows = self._parts(inputs[0]) if only_reshapes(equation) else []
+            stacks = list(map(self._before_reshapes, rows))
+        if not (any(map(self._parts, stacks)) and has_plain_rows(type_)):
             return None
-        stacks = list(map(self._before_reshapes, maker.invars))
-        if not (has_plain_rows(type_) and all(map(self._is_joined, stacks))):
+        if not all(s.ndim and with_rows(s, 1) == with_rows(type_, 1) for s in map(type_of, stacks)):
             return None
-        are_alike = all(with_rows(type_of(stack), 1) == with_rows(type_, 1) for stack in stacks)
-        return self.stack(stacks) if are_alike else None
+        return self.stack([part for stack in stacks for part in self._parts(stack) or [stack]])
 
-    def _is_joined(self, array: Atom) -> bool:
+    def _parts(self, array: Atom) -> Sequence[Atom]:
+        """What it was joined from, if it is a stack."""
         maker = self.maker(array)
-        joins_rows = (
-            maker and maker.primitive.name == "concatenate" and not maker.params["dimension"]
-        )
-        return bool(joins_rows) and array in self.stacked
+        if not maker or maker.primitive.name != "concatenate" or maker.params["dimension"]:
+            return []
+        return maker.invars if array in self.stacked else []
 
     def _before_reshapes(self, array: Atom) -> Atom:
         while (maker := self.maker(array)) and only_reshapes(maker):

@@ -82,6 +82,18 @@ def test_a_lookup_that_sees_an_explicit_mesh_as_auto(explicit_mesh):
     assert_close(found, expected)
 
 
+def test_a_device_put_in_the_step_still_splits_on_an_explicit_mesh(explicit_mesh):
+    def step(w):
+        split = jax.device_put(w, jax.NamedSharding(explicit_mesh, P(None, "data")))
+        return split + jax.sharding.reshard(w, P(None, "data"))
+
+    w = np.arange(16 * 32 * 32, dtype=np.float32).reshape(16, 32, 32)
+    with jax.set_mesh(explicit_mesh):
+        found = jaxops.stream(step, to=jaxops.pinned(), device_memory=32 * KIB)(w)
+    assert_close(found, 2 * w)
+    assert found.sharding.shard_shape(w.shape) == (16, 8, 32)
+
+
 def test_leaves_that_are_split_by_rows_or_not_placed(mesh):
     w = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
     split = jaxops.place(w, jaxops.pinned(jax.NamedSharding(mesh, P("data"))))

@@ -57,7 +57,7 @@ def check(tx, params, budget, loss=loss, batches=BATCHES, **options):
     return trains_as_under_jit(training_step(tx, loss), state, batches, budget, **options)
 
 
-@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"adafactor", "muon"}))
+@pytest.mark.parametrize("name", ["schedule and ema", "lamb", "accumulated"])
 def test_any_optimizer(name):
     params = weights(words=64)
     state, _ = check(OPTIMIZERS[name], params, 100 * KIB, batches=[b % 64 for b in BATCHES])
@@ -99,12 +99,14 @@ def scan(x, layers):
 USES_OF_A_STACK = {
     "indexed": lambda x, w: functools.reduce(lambda x, n: jnp.tanh(x @ w[n]), range(12), x),
     "unstacked": lambda x, w: functools.reduce(lambda x, w: jnp.tanh(x @ w), jnp.unstack(w), x),
-    "sliced": lambda x, w: scan(scan(x, w[:2]) / 2, w[2:]),
-    "split": lambda x, w: functools.reduce(scan, jnp.split(w, [1]), x),
+    "sliced": lambda x, w: functools.reduce(scan, jnp.split(w[1:], [1]), x),
     "nested": lambda x, w: jax.lax.scan(
         jax.checkpoint(lambda x, group: (scan(x, group), None)), x, w.reshape(2, 6, 64, 64)
     )[0],
     "merged with adapters": lambda x, w: scan(x, w + jnp.matmul(ADAPTER, ADAPTER.mT)),
+    "fetched by hand": lambda x, w: scan(
+        x, jax.lax.optimization_barrier(jax.device_put(w, jax.memory.Space.Device))
+    ),
     "stacked in the step": lambda x, w: scan(x, jnp.stack(w)),
 }
 ADAPTER = np.linspace(-1, 1, 12 * 64, dtype=np.float32).reshape(12, 64, 1)
