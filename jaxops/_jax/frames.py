@@ -4,6 +4,7 @@ If JAX renames one of these functions, `watch` gives worse advice but never fail
 `tests/insides/test_frames.py` says which name has gone.
 """
 
+import contextlib
 import dis
 import functools
 import gc
@@ -12,7 +13,7 @@ import itertools
 import linecache
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -26,14 +27,16 @@ WAITS = frozenset({"block_until_ready"})
 UPLOADS = frozenset({"array", "asarray", "device_put"})
 
 
-def frame_of(thread: int) -> FrameType | None:
-    """The innermost frame of another thread."""
-    # Before 3.11.12, a collection inside this call can deadlock (CPython's issue 106883).
-    pauses_collector = sys.version_info < (3, 11, 12) and gc.isenabled()
+@contextlib.contextmanager
+def frame_of(thread: int) -> Iterator[FrameType | None]:
+    """The innermost frame of another thread. Read its callers and locals only inside the block."""
+    # Python 3.11 may collect inside any allocation. In `_current_frames` that can deadlock
+    # (CPython's issue 106883). In `f_back` or `f_locals` it lets the thread free what they read.
+    pauses_collector = sys.version_info < (3, 12) and gc.isenabled()
     try:
         if pauses_collector:
             gc.disable()
-        return sys._current_frames().get(thread)
+        yield sys._current_frames().get(thread)
     finally:
         if pauses_collector:
             gc.enable()

@@ -73,14 +73,15 @@ class Recording:
 
     def take_sample(self) -> None:
         call, has_returned = divmod(len(self.times) - 1, 2)
-        task, frame = self._status.task, frame_of(self._thread)
+        task = self._status.task
         if has_returned and len(self._status.listeners) > self._outer_calls:
             task = task or "device"  # Another watched step's call counts as work, as ours does.
-        if frame is None:
-            return
-        frames, is_pending = Stack(frame, self._callers), self._is_busy()
-        busy = True if task == "device" or frames.awaits_device() else is_pending
-        place = frames.place(task or (frames.activity(bool(busy)) if has_returned else "step"))
+        with frame_of(self._thread) as frame:
+            if frame is None:
+                return
+            frames, is_pending = Stack(frame, self._callers), self._is_busy()
+            busy = True if task == "device" or frames.awaits_device() else is_pending
+            place = frames.place(task or (frames.activity(bool(busy)) if has_returned else "step"))
         self.samples.append(Sample(call, not has_returned, busy, place, is_pending is not None))
 
     def _is_busy(self) -> bool | None:

@@ -1,5 +1,6 @@
 """The names in JAX, and the behaviour of CPython, by which `watch` reads a stack."""
 
+import concurrent.futures
 import gc
 import inspect
 import itertools
@@ -99,9 +100,14 @@ def test_the_arguments_that_a_cached_partial_binds_are_counted():
 
 @pytest.mark.parametrize("collects", [False, True])
 def test_a_threads_frame_is_found_and_the_collector_is_left_as_it_was(collects):
+    def read(thread):
+        with frames.frame_of(thread) as frame:
+            return list(stack(frame))
+
     (gc.enable if collects else gc.disable)()
     try:
-        assert inspect.currentframe() in stack(frames.frame_of(threading.get_ident()))
+        with concurrent.futures.ThreadPoolExecutor(1) as other:
+            assert inspect.currentframe() in other.submit(read, threading.get_ident()).result()
         assert gc.isenabled() == collects
     finally:
         gc.enable()
@@ -117,7 +123,43 @@ gc.callbacks.append(lambda *_: sys._current_frames())
 kept = []
 for threshold in range(1, 4):
     gc.set_threshold(threshold)
-    kept += [frame_of(threading.get_ident()) for _ in range(20)]
+    for _ in range(20):
+        with frame_of(threading.get_ident()) as frame:
+            kept.append(frame)
 gc.callbacks.pop()
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+
+
+def test_a_collection_cannot_let_a_thread_free_the_frames_that_are_being_read():
+    # The callback releases the GIL, as JAX's may, so the other thread returns from its calls.
+    script = """
+import gc, sys, threading, time, types
+from jaxops._jax.frames import frame_of
+from jaxops._text.source import stack
+
+def down(depth):
+    return across(depth - 1, 1, 2, 3) if depth else 0
+def across(depth, a, b, c):
+    return down(depth) if depth % 3 else other(depth)
+def other(depth, *rest):
+    return down(depth)
+def loop():
+    while not done:
+        for depth in range(30):
+            down(depth)
+
+done, thread = False, threading.Thread(target=loop, daemon=True)
+thread.start()
+sys.setswitchinterval(1e-5)
+gc.freeze()
+gc.callbacks.append(lambda *_: time.sleep(1e-5))
+gc.set_threshold(1)
+for _ in range(2000):
+    with frame_of(thread.ident) as frame:
+        assert all(type(each) is types.FrameType and each.f_code for each in list(stack(frame)))
+gc.callbacks.pop()
+done = True
+thread.join()
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
