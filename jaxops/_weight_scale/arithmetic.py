@@ -17,6 +17,7 @@ class Factor(NamedTuple):
 
     value: ArrayLike
     dither: ArrayLike | None = None  # `None` always rounds to the nearest number.
+    mildest: float | None = None  # If known, `value` is 1 or no nearer to 1 than this.
 
 
 def is_weight(leaf: Any) -> bool:
@@ -35,6 +36,8 @@ def _product(values: jax.Array, factor: Factor, dtype: np.dtype) -> jax.Array:
     exact = values * scale
     if factor.dither is None or not is_narrow(dtype):
         return exact
+    if factor.mildest is not None and not is_near_one(factor.mildest, dtype, NEAREST_IS_ACCURATE):
+        return exact  # The dither's arithmetic would slow every step, whether it fires or not.
     dithered = round_with_dither(exact.astype(np.float32), dtype, factor.dither)
     needs_dither = is_near_one(scale, dtype, NEAREST_IS_ACCURATE) & (scale != 1)
     return jnp.where(needs_dither, dithered.astype(exact.dtype), exact)

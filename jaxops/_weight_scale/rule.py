@@ -77,7 +77,8 @@ class FiringRule:
             counts = counts[: max(1, np.count_nonzero(counts))]
             scales = jnp.array([_read(scale, each) for each in iterations[: counts.size]])
         fires, value = _joint_scale(scales, counts)
-        return fires, Factor(value, self._dither(iteration))
+        mildest = abs(scale) if isinstance(scale, float) else None
+        return fires, Factor(value, self._dither(iteration), mildest)
 
     def check_traced_scale(self) -> None:
         """Refuse a traced scale that may have been rounded to 1."""

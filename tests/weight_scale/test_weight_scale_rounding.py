@@ -127,3 +127,9 @@ def test_dither_gives_one_of_the_two_neighbours_of_the_exact_product(backend):
     results = np.asarray(fire(weights, np.arange(50), 0.9993))
     assert ((results == below) | (results == above)).all()
     assert (abs(np.float64(results).mean(0) - exact) <= 0.05 * np.float64(above - below)).all()
+
+
+@pytest.mark.parametrize(("scale", "dithers"), [(0.9, False), (1.5, False), (0.99, True)])
+def test_a_step_has_the_arithmetic_of_the_dither_only_if_its_scale_needs_it(scale, dithers):
+    step = jax.make_jaxpr(lambda weights, iteration: by_transform(weights, iteration, scale))
+    assert ("reduce_precision" in str(step(jnp.ones(4, jnp.bfloat16), 5))) == dithers
