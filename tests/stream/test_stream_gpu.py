@@ -44,13 +44,13 @@ def test_it_trains_as_under_jit(stacked, wrap):
         "clipped": optax.chain(optax.clip_by_global_norm(0.1), tx),
         "skipping": optax.apply_if_finite(tx, 1),
     }[wrap]
-    batches = list(np.random.default_rng(1).standard_normal((2, 256, 512), np.float32))
+    batches = list(np.random.default_rng(1).standard_normal((2, 256, 1024), np.float32))
     with jax.default_matmul_precision("highest"):
         state, _ = trains_as_under_jit(
             training_step(tx, residual_loss),
-            residual_state(tx, 16, 512, stacked),
+            residual_state(tx, 16, 1024, stacked),
             batches,
-            16 * MIB,
+            96 * MIB,  # Half of the state. cuBLAS may ask for 32 MiB of its own.
         )
     assert memories(state) == {"pinned_host"}
 
