@@ -32,7 +32,7 @@ enum { FILE_CHUNK = 8 * CHUNK, FILE_CHUNKS_BETWEEN_SIGNALS = 4 };
 
 // The page cache is read fastest by a thread on each core, and a disk by many long reads at once.
 // A read that takes longer than this for each byte is taken to have waited for the disk.
-enum { SLOW_NANOSECONDS = 4, MOST_READERS = 48, DISK_CHUNK = 4 * FILE_CHUNK };
+enum { SLOW_NANOSECONDS = 4, MOST_READERS = 16, DISK_CHUNK = 16 * FILE_CHUNK };
 
 typedef struct {
     Py_buffer buffer;  // Its `obj` is NULL if the source is `extent`.

@@ -20,7 +20,7 @@ from .sources import LazyArray, Source
 from .threads import TaskGroup
 
 _FILLED_AHEAD = 2
-_READ_AHEAD = 6  # For a file: a disk is fastest with many reads outstanding.
+_READ_AHEAD = 14  # For a file: a disk is fastest with many reads outstanding.
 _QUICK_BYTES = MIB  # A buffer this small is full before the next transfer is planned.
 _SLOW_SEND_SECONDS = 0.004  # A busy thread keeps the GIL for 5 ms at a time.
 
