@@ -10,7 +10,7 @@ from .._jax.settings import keep_mesh
 from .._placement import is_committed
 from .._report import note_arguments
 from .._text.warn import warn
-from .._tree import PyTree, leaf_paths, unwrapped, wrapped
+from .._tree import PyTree, leaf_paths, unwrapped, wrapped, wrapped_and_arrays
 from .entries import quoted
 from .in_place import write_back
 from .options import RunOptions
@@ -57,8 +57,10 @@ class MeshRunner:
 
     def __call__(self, state: PyTree, batch: StepBatch, options: RunOptions) -> PyTree:
         """Start the step on the user's `state`, and give what the step returns."""
-        tree = wrap_state(state) if self._has_functions else wrapped(state)
-        leaves = jax.tree.leaves(tree)
+        if self._has_functions:
+            leaves = jax.tree.leaves(tree := wrap_state(state))
+        else:
+            tree, leaves = wrapped_and_arrays(state)
         if seems_donated(leaves):
             refuse_deleted(tree)
         if self._returns_state:

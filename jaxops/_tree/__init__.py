@@ -51,7 +51,7 @@ from .leaves import (
 )
 from .nesting import check_nesting, one_level
 from .problems import Problem, Refusal, is_narrowed, narrowing_problem
-from .wrapping import opened, unwrapped, wrapped
+from .wrapping import opened, unwrapped, wrapped, wrapped_and_arrays
 
 __all__ = [
     "HIDES_ARRAYS",
@@ -95,4 +95,5 @@ __all__ = [
     "view_on_gpu",
     "with_every_path",
     "wrapped",
+    "wrapped_and_arrays",
 ]

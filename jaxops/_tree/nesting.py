@@ -26,6 +26,7 @@ class Survey(NamedTuple):
     leaf_kinds: set[type]
     has_repeats: bool  # Whether some node may be at two paths.
     statics: list[tuple[Any, Any]]  # Each node that has static data, with that data.
+    levels: list[list[Any]]  # The nodes and leaves at each depth. Repeats may be left out.
 
 
 def check_nesting(tree: Any, ends: Any = ()) -> None:
@@ -45,9 +46,10 @@ def survey(tree: Any, ends: Any = ()) -> Survey:
     kinds: set[type] = set()
     leaf_kinds: set[type] = set()
     seen: dict[int, Any] = {}  # It holds the nodes, so that their ids stay their own.
-    statics = []
+    statics, levels = [], []
     level, has_repeats = [tree], False
     for _ in range(MAX_DEPTH + 1):
+        levels.append(level)
         here = set(map(type, level))
         kinds |= here
         arrays = {kind for kind in here if issubclass(kind, (_ARRAYS, ends))}
@@ -74,7 +76,7 @@ def survey(tree: Any, ends: Any = ()) -> Survey:
                     statics.append((node, static))
         has_repeats = has_repeats or not seen.keys().isdisjoint(parents)
         if not level:
-            return Survey(kinds, leaf_kinds, has_repeats, statics)
+            return Survey(kinds, leaf_kinds, has_repeats, statics, levels)
         seen |= parents
     raise TooDeep
 

@@ -48,6 +48,14 @@ def wrapped(tree: PyTree, static: Predicate | None = None) -> PyTree:
     return jax.tree.map(lambda leaf: Container(_StaticLeaf(leaf)) if static(leaf) else leaf, plain)
 
 
+def wrapped_and_arrays(tree: PyTree) -> tuple[PyTree, list[jax.Array]]:
+    """`wrapped(tree)`, and the JAX array at each of its paths, in any order. It saves a walk."""
+    plain, found = wrap(tree)
+    kinds = {kind for kind in found.leaf_kinds if issubclass(kind, jax.Array)}
+    levels = [jax.tree.leaves(plain)] if found.has_repeats else found.levels
+    return plain, [node for level in levels for node in level if type(node) in kinds]
+
+
 def wrap(
     tree: PyTree, wanted: Predicate = has_shape, not_static: Predicate | None = None
 ) -> tuple[PyTree, Survey]:

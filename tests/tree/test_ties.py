@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops._tree import flatten, leaf_paths, same_arrays, unwrapped, wrapped
+from jaxops._tree import flatten, leaf_paths, same_arrays, unwrapped, wrapped, wrapped_and_arrays
 
 
 class Holder(nnx.Module):
@@ -149,3 +149,12 @@ def test_the_views_of_a_tied_torch_weight_are_the_same_array():
     torch = pytest.importorskip("torch")
     weight = torch.ones(2, 2)
     assert same_arrays([weight.detach(), weight.T, weight.detach()]) == [0, 1, 0]
+
+
+def test_the_arrays_of_a_wrapped_tree_are_listed_once_for_each_path():
+    array, other = jnp.ones(2), jnp.ones(3)
+    part, variable = {"w": array}, nnx.Param(other)
+    for tree in [array, 1, {"a": (array, other)}], [part, part], [variable, {"tied": variable}]:
+        plain, arrays = wrapped_and_arrays(tree)
+        expected = [leaf for leaf in jax.tree.leaves(plain) if isinstance(leaf, jax.Array)]
+        assert sorted(map(id, arrays)) == sorted(map(id, expected))
