@@ -1,9 +1,9 @@
 """Turn the planner's decisions into actions, and count every byte on the way."""
 
-import collections
 from collections.abc import Collection, Mapping, Sequence
 
-from .schedule import Action, Schedule, Verb, aligned
+from .heap import Heap
+from .schedule import SCRATCH_ALIGNMENT, Action, Schedule, Verb
 from .timeline import Timeline
 
 
@@ -51,7 +51,8 @@ def write_schedule(
                 writer.free_scratch(value)
     for value in list(writer.sending):
         writer.finish(value)
-    return Schedule(writer.actions, tuple(writer.loads), writer.offsets, writer.scratch)
+    offsets = {value: block.start for value, block in writer.spilled.items()}
+    return Schedule(writer.actions, tuple(writer.loads), offsets, writer.scratch.extent)
 
 
 class _Writer:
@@ -61,10 +62,9 @@ class _Writer:
         self.loads: list[int] = []
         self.sending: dict[int, None] = {}
         self.leaving: dict[int, None] = {}  # Those of `sending` that are there only for that.
-        self.offsets: dict[int, int] = {}
-        self.scratch = 0
+        self.spilled: dict[int, range] = {}
+        self.scratch = Heap(SCRATCH_ALIGNMENT)
         self._sizes, self._budget = timeline.job.sizes, budget
-        self._free_offsets: dict[int, list[int]] = collections.defaultdict(list)
 
     def write(self, verb: Verb, number: int) -> None:
         self.actions.append(Action(verb, number))
@@ -80,18 +80,13 @@ class _Writer:
         self.sending[value] = None
 
     def spill(self, value: int) -> None:
-        size = self._sizes[value]
-        if self._free_offsets[size]:
-            self.offsets[value] = self._free_offsets[size].pop()
-        else:
-            self.offsets[value] = self.scratch
-            self.scratch += aligned(size)
+        self.spilled[value] = self.scratch.take(self._sizes[value])
         self.send(Verb.SPILL, value)
 
     def free_scratch(self, value: int) -> None:
         """By its last use, a value that was spilled has been uploaded again."""
-        if value in self.offsets:
-            self._free_offsets[self._sizes[value]].append(self.offsets[value])
+        if value in self.spilled:
+            self.scratch.give_back(self.spilled[value])
 
     def finish(self, value: int) -> None:
         """Wait for its download, if one is under way."""

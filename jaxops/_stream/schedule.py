@@ -5,6 +5,8 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+SCRATCH_ALIGNMENT = 64  # A cache line.
+
 
 class Task(NamedTuple):
     """A program. All that it reads and writes is on the device while it runs."""
@@ -79,5 +81,5 @@ class Schedule:
 
 
 def aligned(nbytes: int) -> int:
-    """The room that a value takes in scratch memory, where each starts on a cache line."""
-    return nbytes + -nbytes % 64
+    """The room that a value takes in scratch memory."""
+    return nbytes + -nbytes % SCRATCH_ALIGNMENT

@@ -45,6 +45,10 @@ def jobs(draw):
     )
 
 
+def overlap(a, b):
+    return max(a[1], b[1]) < min(a[2], b[2]) if a[0] == b[0] == "scratch" else a == b
+
+
 def replay(job, schedule):
     """The peak. A download clobbers its place at once, and arrives only at its wait."""
     written = {value for task in job.tasks for value in task.writes}
@@ -76,11 +80,12 @@ def replay(job, schedule):
             if verb is Verb.STORE:
                 place = "own", *(job.stored[number] or [number])
             else:
-                place = "scratch", schedule.offsets[number]
-                assert place[1] + job.sizes[number] <= schedule.scratch
+                start = schedule.offsets[number]
+                place = "scratch", start, start + job.sizes[number]
+                assert place[2] <= schedule.scratch
             if job.sizes[number]:
-                assert place not in sending.values()
-                host = {value: where for value, where in host.items() if where != place}
+                assert not any(overlap(place, other) for other in sending.values())
+                host = {value: where for value, where in host.items() if not overlap(where, place)}
             sending[number] = place
         elif verb is Verb.WAIT:
             host[number] = sending.pop(number)
@@ -155,3 +160,13 @@ def test_few_uploads_are_queued_before_the_first_program_and_none_is_late():
     schedule = plan(job, count * size)
     assert schedule.actions.index(Action(Verb.RUN, 0)) < 30
     assert estimate_seconds(job, schedule) < 1.01 * count * seconds
+
+
+def test_scratch_memory_that_small_values_have_left_serves_a_large_one():
+    kib = 1024
+    sizes = [4 * kib, 4 * kib, 8 * kib]
+    crowded = Task(temporaries=8 * kib)
+    tasks = [Task(writes=(0, 1)), crowded, Task((0, 1)), Task(writes=(2,)), crowded, Task((2,))]
+    schedule = plan(Job(sizes, tasks), 8 * kib)
+    assert schedule.offsets.keys() == {0, 1, 2}
+    assert schedule.scratch == 8 * kib
