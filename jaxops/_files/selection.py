@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .._tree import Flat, Problem, Refusal, has_shape, same_arrays
+from .._tree import Flat, Problem, Refusal, has_shape, path_text, same_arrays
 from .globs import NameIndex, dotted
 from .layout import Box
 from .matching import Matcher, Missing, Source, unscaled
@@ -130,7 +130,7 @@ def _lost_numbers(spare: Sequence[str], like: Flat, matcher: Matcher) -> str:
         return node is None or is_empty or isinstance(node, module)
 
     places = {
-        matcher.table.first_name(jax.tree_util.keystr(keys, simple=True, separator="."))
+        matcher.table.first_name(path_text(keys, "."))
         for keys, node in jax.tree.leaves_with_path(like.tree, is_end)
         if not isinstance(node, module)
     }

@@ -17,7 +17,7 @@ from .._jax.depths import Depths
 from .._placement import has_pinned_type
 from .._tree import size_of
 from .pieces import pieces
-from .rounds import Rounds, to_device, to_host, with_rows
+from .rounds import Rounds, to_device, to_host, write_rows
 from .selection import is_large
 from .stages import split
 
@@ -168,7 +168,7 @@ class Pipeline:
                 if name in self._stored:
                     self._rounds.store(name, result, rows)
                 if name in self._kept:
-                    values[name] = with_rows(values[name], rows, result)
+                    values[name] = write_rows(values[name], rows, result)
                     self._rounds.wait_for(values[name])
 
     def _result(self, atom: Atom, is_stored: bool) -> jax.Array:

@@ -41,7 +41,7 @@ class _Round:
         if value is not None:
             value = to_host(value)
             if self.target_rows is not None:
-                value = with_rows(target, self.target_rows, value)
+                value = write_rows(target, self.target_rows, value)
         return source, value
 
 
@@ -120,6 +120,6 @@ def to_host(array: jax.Array) -> jax.Array:
     return array if has_pinned_type(array) else jax.device_put(array, jax.memory.Space.Host)
 
 
-def with_rows(array: jax.Array, rows: range, values: jax.Array) -> jax.Array:
+def write_rows(array: jax.Array, rows: range, values: jax.Array) -> jax.Array:
     """`array` with `values` at `rows`, which XLA writes in place."""
     return lax.dynamic_update_slice_in_dim(array, values, rows.start, 0)
