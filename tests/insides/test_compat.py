@@ -81,6 +81,22 @@ def test_a_setting_is_that_of_this_thread(name, value):
         assert (compat.setting(name), elsewhere) == (value, [before])
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("default_matmul_precision", "highest"),
+        ("enable_x64", True),
+        ("numpy_rank_promotion", "raise"),
+    ],
+)
+def test_the_settings_of_a_trace_are_a_key_that_changes_with_each(name, value):
+    before = compat.trace_settings()
+    with getattr(jax, name)(value):
+        inside = compat.trace_settings()
+    assert len({before, inside, compat.trace_settings()}) == 2
+    assert inside != before
+
+
 def test_a_part_that_jax_has_dropped_is_named():
     with pytest.raises(RuntimeError, match=r"needs jax\.interpreters\.absent, which jax"):
         compat.interpreter("absent")
